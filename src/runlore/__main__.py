@@ -1,0 +1,3 @@
+from runlore.cli import main
+
+main(prog_name="runlore")

@@ -1,0 +1,58 @@
+"""The `runlore` command: each subcommand parses, calls the library and prints."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from runlore.cli.explain import demo, explain
+from runlore.cli.recipe import recipe
+from runlore.cli.rules import rules
+from runlore.errors import RunloreError
+from runlore.words import printable, suggestion
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    """Makes `explain` the default command, and turns bad input into one line and exit status 2."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if (
+            args
+            and args[0] not in (*self.commands, "-h", "--help", "--version")
+            and not ctx.resilient_parsing
+        ):
+            misspelt = (
+                args[0].isalpha() and not Path(args[0][:200]).exists() and suggestion(args[0], self.commands)
+            )
+            if misspelt:
+                raise _BadInput(f"{args[0]}: no such file or command.{misspelt}")
+            args = ["explain", *args]
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except RunloreError as error:
+            raise _BadInput(printable(str(error))) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[explain, recipe, rules, demo],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="runlore")
+def main() -> None:
+    """Say what a Hugging Face Trainer run was, what went wrong, and what to do.
+
+    `runlore PATH` is short for `runlore explain PATH`.
+
+    \b
+    Examples:
+      runlore outputs/my-run
+      runlore recipe outputs/my-run --format python
+    """

@@ -1,0 +1,23 @@
+"""`runlore rules`."""
+
+import click
+
+from runlore.cli.shared import screen, show
+from runlore.render.rule_pages import sections
+from runlore.render.terminal import rule_list, rule_text
+from runlore.rules import RULES, rule_named
+
+
+@click.command(short_help="List the rules, or explain one.")
+@click.argument("name", required=False)
+def rules(name: str | None) -> None:
+    """List the rules, or explain the one named.
+
+    \b
+    Example:
+      runlore rules overfitting
+    """
+    if name is None:
+        show(rule_list(list(RULES.values()), screen()))
+    else:
+        show(rule_text(name, sections(rule_named(name)), screen()))

@@ -1,0 +1,41 @@
+"""Names what a file is, once it has turned out to be no log."""
+
+import re
+
+from runlore.errors import RunloreError
+from runlore.readers.limits import MAX_NESTING
+
+# Tried in order on the start of the file.
+_SIGNS = (
+    (rb"\Aversion https://git-lfs", "it is a Git LFS pointer; run `git lfs pull` to fetch the file itself"),
+    (rb"(?i)\A\s*<(?:!doctype|html|\?xml|head|body)", "it is a web page; download the raw file instead"),
+    (
+        rb"(?i)\A\s*(?:404|entry not found|repository not found|not found)",
+        "it is a server's 'not found' reply",
+    ),
+    (rb"brain\.Event:", "it is a TensorBoard event file; give the run's trainer_state.json"),
+    (rb'(?s)\A.{8}\{"(?:__metadata__|[^"]+":\{"dtype)', "it holds model weights"),
+    (rb"[\0-\x06]", "it is a binary file"),
+    (rb"(?:\[\s*){%d}|(?:\{\s*\"\w*\"\s*:\s*){%d}" % (MAX_NESTING, MAX_NESTING), None),
+    (rb'"log_history"\s*:\s*[^\s\[]', "its log_history is not a list"),
+    (rb'"(?:architectures|model_type)"\s*:', "it is a model config; give the trainer_state.json beside it"),
+    (rb'"peft_type"\s*:', "it is an adapter config; give the trainer_state.json beside it"),
+    (rb'"(?:tokenizer_class|added_tokens\w*)"\s*:', "it is a tokenizer file"),
+    (
+        rb'"per_device_train_batch_size"\s*:',
+        "it holds training arguments; give the trainer_state.json beside it",
+    ),
+    (
+        rb'"(?:best_metric|is_local_process_zero)"\s*:',
+        "it is a trainer state that was cut before its first row",
+    ),
+    (rb'\A\s*[\[{]\s*(?:["\[\]{}\d]|\Z)', "it is JSON without a log_history"),
+)
+
+
+def not_a_log(data: bytes) -> RunloreError:
+    for sign, cause in _SIGNS:
+        if re.search(sign, data[:16_384]):
+            cause = cause or f"it is nested deeper than the limit of {MAX_NESTING} levels"
+            return RunloreError(f"not a training log: {cause}")
+    return RunloreError("not a training log: it has no log_history, and no line such as {'loss': 1.23, ...}")

@@ -1,0 +1,172 @@
+"""Works out, from a `Run`, everything that is a matter of fact and not of judgement."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from runlore.recover import stated
+from runlore.recover.batches import batch_settings
+from runlore.recover.objective import REINFORCEMENT, identities, objective_of, reward_components
+from runlore.recover.progress import measure_progress, starts_at_beginning
+from runlore.recover.rate import RateHistory, recover_rates
+from runlore.recover.release import date_release
+from runlore.recover.resumes import find_resumes
+from runlore.recover.selection import evaluation_scores, selection_settings
+from runlore.report import Disagreement, Event, Progress, Recipe, Release, Setting
+from runlore.run import Run, Series
+from runlore.stats import Floats, Ints
+from runlore.words import number
+
+
+@dataclass(frozen=True, eq=False)
+class Facts:
+    """A run with what was recovered from it: the input of every rule."""
+
+    run: Run
+    objective: str
+    # False for an excerpt, whose first row is not the run's first.
+    from_start: bool
+    rates: RateHistory
+    recipe: Recipe
+    disagreements: tuple[Disagreement, ...]
+    events: tuple[Event, ...]
+    progress: Progress
+    release: Release
+
+    @property
+    def is_reinforcement(self) -> bool:
+        return self.objective in REINFORCEMENT
+
+    @cached_property
+    def reward_name(self) -> str:
+        return self.run.first_of("reward", "objective/scores", "env/reward_mean", "objective/rlhf_reward")
+
+    @cached_property
+    def eval_loss_names(self) -> list[str]:
+        """The loss of each evaluation set, without auxiliary losses such as `eval_nll_loss`."""
+        losses = [name for name in evaluation_scores(self.run) if name.endswith("_loss")]
+        sets = [name for name in losses if name == "eval_loss" or f"{name[:-4]}runtime" in self.run]
+        return sets or losses[:1]
+
+    @cached_property
+    def main_metric(self) -> str | None:
+        names = [self.reward_name] if self.is_reinforcement else []
+        return next((name for name in [*names, "loss", *self.eval_loss_names] if name in self.run), None)
+
+    @cached_property
+    def components(self) -> dict[str, Series]:
+        return reward_components(self.run) if self.is_reinforcement else {}
+
+    @cached_property
+    def resumes(self) -> list[int]:
+        return [event.step for event in self.events if event.kind == "resume"]
+
+    @cached_property
+    def warmup_end(self) -> int:
+        """The step at which the rate first peaks; 0 if there is no sign of a warmup."""
+        if self.rates.in_warmup:
+            return self.run.last_step
+        return int(self.setting("warmup_steps") or 0)
+
+    def setting(self, name: str) -> float | None:
+        """A recipe value that is a number."""
+        value = self.recipe[name].value if name in self.recipe else None
+        return value if isinstance(value, int | float) else None
+
+    def epochs_at(self, steps: Ints) -> Floats:
+        """Passes over the data at these steps; NaN where the log does not count them."""
+        epoch = self.run["epoch"].finite
+        if self.progress.epochs is None or not len(epoch):
+            return np.full(len(steps), np.nan)
+        return epoch.values if steps is epoch.steps else np.interp(steps, epoch.steps, epoch.values)
+
+    def at(self, step: int) -> str:
+        """ "step 1,200", or "row 3" in a log without steps."""
+        return f"{self.run.unit} {step:,}"
+
+
+def recover(run: Run) -> Facts:
+    objective, from_start = objective_of(run), starts_at_beginning(run)
+    given = stated.stated_settings(run)
+    rates = stated.confirm_rates(run, given, recover_rates(run, from_start))
+    skips, resumes = _skip_events(run, rates), find_resumes(run, rates)
+    recipe = {
+        **rates.recipe,
+        **_plan(run),
+        **batch_settings(run, objective),
+        **identities(run, objective),
+        **_precision(skips),
+        **selection_settings(run),
+        **_intervals(run),
+    }
+    recipe, disagreements = stated.join(run, recipe, given)
+    batch = recipe.get("effective_batch_size")
+    progress = measure_progress(run, resumes[-1].step if resumes else 0, batch.value if batch else None)
+    events = [*resumes, *skips, *_change_events(rates)]
+    events += [Event("crash", run.last_step, run.crash.line)] if run.crash else []
+    ordered = tuple(sorted(events, key=lambda event: event.step))
+    return Facts(
+        run,
+        objective,
+        from_start,
+        rates,
+        recipe,
+        tuple(disagreements),
+        ordered,
+        progress,
+        date_release(run, rates),
+    )
+
+
+def _plan(run: Run) -> Recipe:
+    planned = run.state.max_steps
+    return {"max_steps": Setting(planned, "given", "stated in the log")} if planned else {}
+
+
+def _intervals(run: Run) -> Recipe:
+    state, recipe = run.state, {}
+    training = run[run.first_of("loss", "learning_rate", "reward")]
+    evaluated = next((run[name] for name in run.metrics if name.startswith("eval_")), None)
+    # The state shows an interval even when the strategy is "epoch" or "no", so the rows must bear it out.
+    for name, stated_interval, series in (
+        ("logging_steps", state.logging_steps, training),
+        ("eval_steps", state.eval_steps, evaluated),
+    ):
+        if not series or not run.has_steps:
+            continue
+        if stated_interval and (
+            series.interval == stated_interval or (len(series) < 3 and not series.steps[-1] % stated_interval)
+        ):
+            recipe[name] = Setting(stated_interval, "given", "stated in the log")
+        elif len(series) > 2:
+            recipe[name] = Setting(series.interval, "likely", "the spacing of the rows")
+    return recipe
+
+
+def _skip_events(run: Run, rates: RateHistory) -> list[Event]:
+    """One event for each place where the rate falls behind, with a stall as one."""
+    events: list[Event] = []
+    logged = run["learning_rate"]
+    for step, skipped in rates.skips:
+        earlier = logged.between(events[-1].step, step).values if events else None
+        if earlier is not None and earlier[0] == earlier[-1] == earlier[len(earlier) // 2]:
+            events[-1] = Event("skipped-step", events[-1].step, events[-1].why, events[-1].count + skipped)
+        else:
+            events.append(Event("skipped-step", step, "the rate falls behind its schedule", skipped))
+    return events
+
+
+def _precision(skips: list[Event]) -> Recipe:
+    if skips:
+        return {"fp16": Setting(True, "likely", "steps were skipped, as fp16's loss scaler does")}
+    return {}
+
+
+def _change_events(rates: RateHistory) -> list[Event]:
+    return [
+        Event(
+            "schedule-change", c.step, f"the rate goes from {number(c.rate_before)} to {number(c.rate_after)}"
+        )
+        for c in rates.changes
+    ]

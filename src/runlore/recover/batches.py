@@ -1,0 +1,206 @@
+"""Steps per epoch, accumulation, batch and dataset size, from the epoch counter and the closing speeds."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from runlore.recover.progress import STREAMING_EPOCHS
+from runlore.report import Recipe, Setting
+from runlore.run import Run
+from runlore.stats import median
+from runlore.words import number
+
+# The closing speeds have three decimals.
+_SPEED_ROUNDING = 5.1e-4
+_MOST_ACCUMULATION = 4096
+
+
+@dataclass(frozen=True)
+class _Epoch:
+    """The optimiser steps in one pass over the data."""
+
+    steps: float
+    # Micro-batches over accumulation, in lowest terms, where the epoch counter is exact.
+    fraction: Fraction | None = None
+
+
+def batch_settings(run: Run, objective: str) -> Recipe:
+    state, recipe = run.state, {}
+    epoch = _epoch_length(run)
+    if state.train_batch_size:
+        recipe["per_device_train_batch_size"] = Setting(
+            state.train_batch_size, "given", "train_batch_size in the state"
+        )
+    batch, samples = (
+        _effective_batch(run, epoch) if objective not in ("ppo", "rloo") else (_rollout_batch(run), None)
+    )
+    if accumulation := _accumulation(state.train_batch_size, batch, epoch):
+        recipe["gradient_accumulation_steps"] = accumulation
+    if batch:
+        recipe["effective_batch_size"] = batch
+    if epoch:
+        whole = epoch.fraction is not None and epoch.fraction.denominator == 1
+        value = int(epoch.steps) if whole else round(epoch.steps, 2 if epoch.fraction else 1)
+        recipe["steps_per_epoch"] = Setting(
+            value,
+            "exact" if whole or (value == epoch.steps and epoch.fraction) else "estimate",
+            "from the epoch counter",
+        )
+    if samples:
+        recipe["dataset_size"] = samples
+    elif batch and epoch and objective != "grpo":
+        recipe["dataset_size"] = Setting(
+            round(batch.value * epoch.steps), "estimate", "batch x steps per epoch"
+        )
+    if epochs := _planned_epochs(run, epoch):
+        recipe["num_train_epochs"] = Setting(epochs, "likely", "max_steps is that many whole epochs")
+    return recipe
+
+
+def _epoch_length(run: Run) -> _Epoch | None:
+    state, series = run.state, run["epoch"].finite
+    if not run.has_steps or (state.num_train_epochs or 0) > STREAMING_EPOCHS:
+        return None
+    # After a resume with other settings, the counter no longer follows from the step.
+    drops = np.flatnonzero(series.values[1:] < 0.7 * series.values[:-1])
+    series = series[: drops[0] + 1] if len(drops) else series
+    series = series[(series.steps > 0) & (series.values > 1e-15)]
+    points = list(zip(series.steps[:200].tolist(), series.values[:200].tolist(), strict=True))
+    unrounded = [(step, epoch) for step, epoch in points if abs(epoch - round(epoch, 8)) > 1e-13]
+    if state.global_step and state.epoch and state.epoch > 1e-15 and not len(drops):
+        unrounded.append((state.global_step, state.epoch))
+    if run.source.format == "trainer_state":
+        exact_rows = points if len(unrounded) > 1 or "stateful_callbacks" in state.fields else []
+        inside = [(step, epoch) for step, epoch in [*unrounded, *exact_rows] if epoch % 1]
+        if fraction := _exact_length(inside, points):
+            return _Epoch(float(fraction), fraction)
+    late = unrounded[-1:] or list(zip(series.steps[-5:].tolist(), series.values[-5:].tolist(), strict=True))
+    if not late or (not unrounded and late[-1][1] < 0.1):
+        return None
+    return _Epoch(median(np.array([step / epoch for step, epoch in late])))
+
+
+def _exact_length(inside: list[tuple[int, float]], points: list[tuple[int, float]]) -> Fraction | None:
+    """In the first pass, epoch = step x accumulation / micro-batches; some releases keep that up later."""
+    for step, epoch in sorted(inside, key=lambda point: point[1] > 1)[:1]:
+        fraction = Fraction(step / epoch).limit_denominator(_MOST_ACCUMULATION)
+        # A fraction that needs as many digits as the float has is a coincidence.
+        if fraction < 1 / _MOST_ACCUMULATION or fraction.numerator * fraction.denominator > 1e12:
+            return None
+        agree = all(abs(s / fraction - e) < 0.011 for s, e in points if e < 1)
+        if (
+            agree
+            and abs(float(fraction) * epoch / step - 1) < 1e-14
+            and (epoch < 1 or fraction.denominator <= 128)
+        ):
+            return fraction
+    return None
+
+
+def _planned_epochs(run: Run, epoch: _Epoch | None) -> int | None:
+    """The epochs asked for, if the run was sized in whole epochs and not by max_steps."""
+    planned, epochs = run.state.max_steps, run.state.num_train_epochs
+    if not (planned and epochs and epoch and 1 <= epochs < STREAMING_EPOCHS and epochs.is_integer()):
+        return None
+    per_epoch = planned / epochs
+    return int(epochs) if per_epoch.is_integer() and abs(per_epoch - epoch.steps) < 1 else None
+
+
+def _rollout_batch(run: Run) -> Setting | None:
+    episodes = run["episode"].finite
+    if not run.has_steps or len(episodes) < 2 or not episodes.steps[-1] > episodes.steps[0]:
+        return None
+    size = float(np.diff(episodes.values[[0, -1]])[0] / np.diff(episodes.steps[[0, -1]])[0])
+    return Setting(int(size), "likely", "episodes per step") if size >= 1 and size.is_integer() else None
+
+
+def _effective_batch(run: Run, epoch: _Epoch | None) -> tuple[Setting | None, Setting | None]:
+    """The batch and, where it follows too, the dataset size.
+
+    Both closing speeds count the same steps, so their ratio is samples per step: the batch itself under
+    max_steps, and a little off it under whole epochs, whose last batch is short.
+    """
+    summary, planned = run.summaries[-1] if run.summaries else {}, run.state.max_steps
+    runtime, samples, steps = (
+        summary.get(f"train_{n}", 0) for n in ("runtime", "samples_per_second", "steps_per_second")
+    )
+    if not (planned and 0 < runtime < 1e12 and 0 < samples < 1e12 and "train_steps_per_second" in summary):
+        return None, None
+    relative = 1e-3 if run.digits else 1e-4 / runtime
+    counted = (
+        planned if abs(planned / runtime - steps) <= _SPEED_ROUNDING + relative * steps else steps * runtime
+    )
+    if not counted >= 1:
+        return None, None
+    per_step = samples * runtime / counted
+    doubt = per_step * (
+        _SPEED_ROUNDING / samples + relative + (0 if counted == planned else _SPEED_ROUNDING / steps)
+    )
+    epochs = _planned_epochs(run, epoch)
+    sizes = _batch_sizes(per_step, doubt, run, epoch, epochs)
+    if not sizes:
+        return None, None
+    why = f"the closing speeds give {number(per_step, 4)} samples per step"
+    alone = (
+        len(sizes) == 1
+        and abs(sizes[0] - per_step) <= doubt < 0.5
+        and (not epochs or (epoch and epoch.steps > 2 * per_step))
+    )
+    batch = Setting(sizes[0], "exact" if alone else "likely", why)
+    if not (epochs and epoch):
+        return batch, None
+    size, error = per_step * planned / epochs, doubt * planned / epochs
+    # If max_steps was set to whole epochs, the speeds count full batches and say nothing of the last.
+    full = abs(sizes[0] - per_step) <= doubt
+    return batch, Setting(
+        round(size), "likely" if error < 0.5 and not full else "estimate", "planned samples over epochs"
+    )
+
+
+def _batch_sizes(
+    per_step: float, doubt: float, run: Run, epoch: _Epoch | None, epochs: int | None
+) -> list[int]:
+    """Batch sizes that give this many samples per step, the most usual first."""
+    least = epoch.fraction.denominator if epoch and epoch.fraction else 1
+    unit = (run.state.train_batch_size or 1) * least
+    low, high = per_step - doubt, per_step + doubt
+    ranges = [(low, high)]
+    if epoch and run.state.max_steps:
+        passes = epochs or run.state.max_steps / max(1, math.ceil(epoch.steps))
+        per_pass = run.state.max_steps / passes
+        # The data fills between one micro-batch less than the epoch and, with drop_last, one more.
+        short = 1 / least if epoch.fraction else 1.0
+        fewest, most = max(epoch.steps - short, 1e-3), epoch.steps + (0 if epoch.fraction else 1)
+        ranges += [(low * per_pass / most, high * per_pass / fewest), (low * per_pass / (most + short), high)]
+    for first, last in [(min(r[0] for r in ranges[:2]), max(r[1] for r in ranges[:2])), *ranges[2:]]:
+        multiples = range(max(1, math.ceil(first / unit)), math.floor(last / unit) + 1)[:5000]
+        if multiples:
+            return sorted(
+                (unit * multiple for multiple in multiples), key=lambda size: _oddness(size, per_step, doubt)
+            )
+    return []
+
+
+def _oddness(size: int, per_step: float, doubt: float) -> float:
+    odd_part = size // (size & -size)
+    surprise = 0 if abs(size - per_step) <= doubt else 1 + min(3.0, -math.log2(min(1.0, 2 * doubt)) / 2)
+    return math.log2(odd_part) * 1.5 + surprise + abs(math.log2(size / per_step))
+
+
+def _accumulation(micro: int | None, batch: Setting | None, epoch: _Epoch | None) -> Setting | None:
+    least = epoch.fraction.denominator if epoch and epoch.fraction else 1
+    if micro and batch and batch.value % micro == 0:
+        most = batch.value // micro
+        if most == least:
+            return Setting(least, batch.certainty, "batch / per-device batch, and the epoch counter agrees")
+        if least <= 2 or most % least:
+            return Setting(
+                most, "estimate", "if one device was used; the log shows only accumulation x devices"
+            )
+    if epoch and epoch.fraction and least > 1:
+        return Setting(
+            least, "likely", f"or a multiple: an epoch is {epoch.fraction.numerator}/{least} steps"
+        )
+    return None

@@ -1,0 +1,88 @@
+"""How far a run got, how fast it really went, and how long it has left."""
+
+import math
+
+import numpy as np
+
+from runlore.report import Progress, Status
+from runlore.run import NO_SERIES, Run, Series
+from runlore.stats import mean, median, quantile, tail
+
+# What `num_train_epochs` holds for a dataset without a length.
+STREAMING_EPOCHS = 1e18
+
+
+def starts_at_beginning(run: Run) -> bool:
+    """False for an excerpt from mid-run, or one that cannot be placed."""
+    series = run[run.first_of("loss", "learning_rate", "reward", "objective/kl", "epoch")]
+    if run.source.format == "trainer_state" and "history-only" not in run.source.repairs:
+        return True
+    if run.has_steps:
+        return bool(len(series)) and series.steps[0] <= (2 * series.interval if len(series) > 1 else 10)
+    epochs = run["epoch"].at(series.steps[:50])
+    if len(epochs) < 2 or not np.isfinite(epochs).all() or epochs[-1] == epochs[0]:
+        return False
+    return bool(epochs[0] <= 1.5 * (epochs[-1] - epochs[0]) / (len(epochs) - 1) + 0.005)
+
+
+def final_epoch(run: Run) -> float | None:
+    """Passes over the data; None for a stream, whose `epoch` counts none."""
+    if (run.state.num_train_epochs or 0) > STREAMING_EPOCHS:
+        return None
+    logged = run["epoch"].finite.values
+    return run.state.epoch or (float(logged[-1]) if len(logged) else None)
+
+
+def status_of(run: Run) -> Status:
+    state, last = run.state, run.last_step
+    # A summary followed by more training belongs to an earlier launch.
+    closed = bool(run.summaries) and run.summaries[-1]["step"] >= max(
+        run["loss"].steps[-1:].tolist(), default=0
+    )
+    if not state.max_steps:
+        return "finished" if closed else "unfinished" if run.crash else "unknown"
+    # A loop that never sets global_step shows only its last logged row.
+    unlogged = 0 if state.global_step else run[run.first_of("loss", "learning_rate", "reward")].interval
+    # TRL's PPO and RLOO loops have counted max_steps in other units than their steps.
+    all_episodes = "episode" in run and (state.epoch or 0) >= (state.num_train_epochs or math.inf) - 1e-6
+    if last + unlogged >= state.max_steps or all_episodes:
+        return "finished"
+    return "stopped-early" if closed or state.told_to_stop else "unfinished"
+
+
+def step_seconds(run: Run) -> Series:
+    """Seconds per optimiser step, where the log has times."""
+    if run.has_steps and len(times := run["training_step_time"].finite):
+        # One row per micro-batch.
+        starts = np.flatnonzero(np.diff(times.steps, prepend=-1))
+        return Series(times.steps[starts], np.add.reduceat(times.values, starts))
+    clock = run[run.first_of("elapsed_time", "train_runtime")].finite
+    if run.has_steps and len(clock) > 1:
+        seconds, steps = np.diff(clock.values), np.diff(clock.steps)
+        usable = (seconds > 0) & (steps > 0)
+        return Series(clock.steps[1:][usable], seconds[usable] / steps[usable])
+    return run["step_time"].finite if run.has_steps else NO_SERIES
+
+
+def measure_progress(run: Run, resumed_at: int, batch: int | None) -> Progress:
+    status, planned, last = status_of(run), run.state.max_steps, run.last_step
+    times = step_seconds(run).values
+    clock = run[run.first_of("elapsed_time", "train_runtime")].finite
+    runtime = run.summaries[-1].get("train_runtime", 0) if run.summaries and status != "unfinished" else 0
+    elapsed = speed = left = None
+    if runtime > 0:
+        elapsed = runtime
+        speed = (last - resumed_at) / runtime if run.has_steps and last > resumed_at else None
+    elif len(times) and median(times) > 0:
+        recent = tail(times, 0.25, 20)
+        # A mean keeps the regular pauses to save and evaluate; the cap drops a start-up or a stall.
+        pace = mean(np.minimum(recent, 3 * quantile(recent, 0.9)))
+        speed = 1 / pace if pace > 0 else None
+        covered = "training_step_time" in run and len(times) >= 0.9 * last
+        elapsed = float(clock.values[-1]) if len(clock) else float(times.sum()) if covered else None
+    if status == "unfinished" and planned and not run.crash:
+        stated = run["remaining_time"].finite.values
+        left = (planned - last) / speed if speed else float(stated[-1]) if len(stated) else None
+    return Progress(
+        status, last, planned, final_epoch(run), elapsed, left, speed, speed and batch and speed * batch
+    )

@@ -1,0 +1,1 @@
+"""Formats results, and computes none. Text from a log is made harmless here, for each medium."""

@@ -1,0 +1,57 @@
+"""A rule's page, for `runlore rules NAME` and for docs/rules, from the rule's own source."""
+
+from runlore.rules import EVERY_OBJECTIVE, Rule
+from runlore.words import listing
+
+_UNSEEN = (
+    "No real log with this fault was at hand. The rule is tested on synthetic logs only, "
+    "so it alarms only on strong evidence."
+)
+
+
+def applies_to(rule: Rule) -> str:
+    return "all" if rule.objectives == EVERY_OBJECTIVE else ", ".join(rule.objectives)
+
+
+def sections(rule: Rule) -> list[tuple[str, list[str]]]:
+    page = rule.page
+    needs = [" or ".join(f"`{name}`" for name in need.split("|")) for need in rule.needs]
+    scope = f"Objectives: {applies_to(rule)}." + (f" Needs {'; '.join(needs)}." if needs else "")
+    found = [
+        ("", [page.summary]),
+        ("In the log", [page.signature]),
+        ("Likely causes", list(page.causes)),
+        ("What to do", [page.fix]),
+        ("Looks alike, but is harmless", [page.harmless]),
+        ("Scope", [scope]),
+        ("Options", [f"`{name}` = {value:g}" for name, value in rule.options.items()]),
+        ("Can explain", [listing(sorted(rule.explains), 50) + "."] * bool(rule.explains)),
+        ("Evidence", [] if rule.seen else [_UNSEEN]),
+    ]
+    return [(heading, items) for heading, items in found if items]
+
+
+def page_markdown(rule: Rule) -> str:
+    blocks = [f"# {rule.name}"]
+    for heading, items in sections(rule):
+        blocks += [f"## {heading}"] * bool(heading) + [
+            "\n".join(f"- {item}" for item in items) if len(items) > 1 else items[0]
+        ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def index_markdown(rules: list[Rule]) -> str:
+    rows = [
+        f"| [{r.name}]({r.name}.md) | {r.page.summary} | {applies_to(r)} | {'yes' if r.seen else 'no'} |"
+        for r in rules
+    ]
+    return "\n".join([
+        "# Rules",
+        "",
+        "`python scripts/write_rule_docs.py` writes these pages from the rules' source, and `runlore rules NAME` shows them.",
+        "",
+        "| Rule | Fault | Objectives | Seen in a real log |",
+        "|---|---|---|---|",
+        *rows,
+        "",
+    ])  # fmt: skip

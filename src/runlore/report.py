@@ -1,0 +1,203 @@
+"""What runlore concludes about a run, and its JSON form."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from runlore.run import Run
+
+SCHEMA_VERSION = 1
+
+Certainty = Literal["given", "exact", "likely", "estimate"]
+Severity = Literal["note", "warning", "error"]
+Status = Literal["finished", "stopped-early", "unfinished", "unknown"]
+Span = tuple[int, int]
+
+SEVERITIES: tuple[Severity, ...] = ("note", "warning", "error")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One value of a recipe, how sure it is, and why."""
+
+    value: Any
+    certainty: Certainty
+    why: str
+
+
+Recipe = dict[str, Setting]
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """A setting that a file beside the log states, and the log contradicts."""
+
+    setting: str
+    given: Any
+    logged: Any
+    file: str
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened at a step: `resume`, `skipped-step`, `schedule-change` or `crash`."""
+
+    kind: str
+    step: int
+    why: str
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault, or something worth knowing. The rule runner fills in `rule`, and default `advice` and `causes`."""
+
+    severity: Severity
+    message: str
+    advice: str = ""
+    spans: tuple[Span, ...] = ()
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    # Likeliest first, each with the way to tell it from the others.
+    causes: tuple[str, ...] = ()
+    # Where the fault spoils all later training: the last step that it left sound.
+    last_good_step: int | None = None
+    rule: str = ""
+    caused_by: str | None = None
+
+    def reaches(self, severity: Severity) -> bool:
+        return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    rule: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the run got and how fast. Speeds count only steps that were really run."""
+
+    status: Status
+    last_step: int
+    planned_steps: int | None = None
+    epochs: float | None = None
+    seconds_elapsed: float | None = None
+    seconds_left: float | None = None
+    steps_per_second: float | None = None
+    samples_per_second: float | None = None
+
+
+@dataclass(frozen=True)
+class Release:
+    """The oldest and newest transformers release that could have written the log; None is open."""
+
+    oldest: tuple[int, int] | None = None
+    newest: tuple[int, int] | None = None
+
+    def before(self, *version: int) -> bool:
+        return self.newest is not None and self.newest < version
+
+    def since(self, *version: int) -> bool:
+        return self.oldest is not None and self.oldest >= version
+
+    def to_dict(self) -> dict[str, str | None]:
+        return {end: version and "{}.{}".format(*version) for end, version in asdict(self).items()}
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The mean loss over the last tenth of the planned steps, with a 90% interval."""
+
+    metric: str
+    value: float
+    low: float
+    high: float
+    worth_continuing: bool
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Salvage:
+    """What to keep of a spoilt run. `checkpoint` is None when no saved one is sound."""
+
+    last_good_step: int
+    checkpoint: int | None
+    # Whether the checkpoint is known to have been saved, or only follows from the save interval.
+    confirmed: bool
+    wasted_share: float
+    advice: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """The story, recipe and findings of one run."""
+
+    run: Run
+    objective: str
+    progress: Progress
+    release: Release
+    # The metric that the run should be judged by, if it logs one.
+    main_metric: str | None
+    verdict: str
+    story: tuple[str, ...]
+    recipe: Mapping[str, Setting]
+    disagreements: tuple[Disagreement, ...]
+    events: tuple[Event, ...]
+    findings: tuple[Finding, ...]
+    not_checked: tuple[NotChecked, ...]
+    salvage: Salvage | None
+    forecast: Forecast | None
+    no_forecast: str | None
+
+    def __repr__(self) -> str:
+        return f"<Report {self.run.source.path!r}: {self.verdict!r}>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `runlore explain --format json` prints."""
+        source = self.run.source
+        document = {
+            "schema_version": SCHEMA_VERSION,
+            "source": {
+                "path": source.path,
+                "format": source.format,
+                "repairs": source.repairs,
+                "run": source.position[0],
+                "runs": source.position[1],
+                "unread": self.run.unread,
+            },
+            "run": {
+                "objective": self.objective,
+                "records": self.run.records,
+                "step_unit": self.run.unit,
+                **asdict(self.progress),
+                "transformers": self.release.to_dict(),
+            },
+            "verdict": self.verdict,
+            "story": self.story,
+            "recipe": {name: asdict(setting) for name, setting in self.recipe.items()},
+            "disagreements": [asdict(item) for item in self.disagreements],
+            "events": [asdict(event) for event in self.events],
+            "findings": [{"rule": finding.rule, **asdict(finding)} for finding in self.findings],
+            "not_checked": [asdict(item) for item in self.not_checked],
+            "salvage": self.salvage and asdict(self.salvage),
+            "forecast": self.forecast and asdict(self.forecast),
+            "no_forecast": self.no_forecast,
+        }
+        return {key: _strict(value) for key, value in document.items()}
+
+
+def _strict(value: Any) -> Any:
+    """Plain JSON types only, with non-finite numbers as strings."""
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value

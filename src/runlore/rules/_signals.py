@@ -1,0 +1,105 @@
+"""Measurements that several rules share."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from runlore.recover import Facts
+from runlore.recover.selection import better_direction, evaluation_scores
+from runlore.report import Span
+from runlore.run import Series
+from runlore.stats import Flags, Floats, bin_means, head, mean, noise, tail, trend, true_spans
+
+_MOST_SPANS = 50
+
+
+def live_loss(facts: Facts) -> Series:
+    """The training loss without the zeros that stand for NaN or for a batch with no labels."""
+    loss = facts.run["loss"].finite
+    return loss if loss.values.all() else loss[loss.values != 0]
+
+
+def steps_covered(facts: Facts, series: Series, first: int = 0, last: int = -1) -> int:
+    """Steps that these rows account for. Without steps, each row counts as one."""
+    start, end = series.span(first, last)
+    return end - start + (series.interval if facts.run.has_steps and len(series) > 1 else 1)
+
+
+def step_before(series: Series, row: int) -> int:
+    return int(series.steps[row - 1]) if row else 0
+
+
+def spans_of(series: Series, flags: Flags, bridge: int = 0) -> tuple[Span, ...]:
+    """The stretches that are flagged; past a readable number, the last takes in all the rest."""
+    spans = [series.span(first, last) for first, last in true_spans(flags, bridge)]
+    return (
+        tuple(spans)
+        if len(spans) <= _MOST_SPANS
+        else (*spans[: _MOST_SPANS - 1], (spans[_MOST_SPANS - 1][0], spans[-1][1]))
+    )
+
+
+@dataclass(frozen=True)
+class Shift:
+    """The mean of a series early and late, and the standard error of their difference."""
+
+    early: float
+    late: float
+    error: float
+
+    @property
+    def change(self) -> float:
+        return self.late - self.early
+
+    def rose(self, errors: float = 3) -> bool:
+        return self.change > errors * self.error
+
+    def fell(self, errors: float = 3) -> bool:
+        return self.change < -errors * self.error
+
+
+def shift(values: Floats, share: float = 0.2) -> Shift:
+    if len(values) < 2:
+        return Shift(mean(values), mean(values), math.inf)
+    early, late = head(values, share), tail(values, share)
+    return Shift(mean(early), mean(late), mean_error(values, len(early)) * math.sqrt(2))
+
+
+def mean_error(values: Floats, rows: int) -> float:
+    """The standard error of a mean of this many neighbouring rows, allowing for heavy tails and drift."""
+    if len(values) < 3:
+        return math.inf
+    scatter = float(np.diff(values).std()) / math.sqrt(2)
+    blocks = bin_means(values, 40)
+    drift = noise(blocks) * math.sqrt(min(1.0, len(values) / len(blocks) / rows))
+    return max(scatter / math.sqrt(rows), drift)
+
+
+def improves(values: Floats, sign: int = 1) -> bool:
+    """Whether a series moves this way beyond its noise, steadily or in a quick start."""
+    change, error = trend(sign * values)
+    if change > 2.5 * error:
+        return True
+    rest = sign * mean(tail(values, 0.7))
+    starts = {max(1, len(values) // part) for part in (5, 10, 25, 100)}
+    return any(rest - sign * mean(values[:rows]) > 3 * mean_error(values[rows:], rows) for rows in starts)
+
+
+def evaluation_improves(facts: Facts, since: int = 0) -> bool:
+    """Whether held-out loss fell by 1% from `since` on and ended near its best."""
+    for name in facts.eval_loss_names:
+        values = facts.run[name].finite.between(since).values
+        if len(values) > 1 and values[-1] < 0.99 * values[0] and values[-1] <= 1.02 * values.min():
+            return True
+    return False
+
+
+def task_scores(facts: Facts) -> dict[str, int]:
+    """Held-out metrics of the task itself, each with the direction in which it is better."""
+    names = [
+        n for n in evaluation_scores(facts.run) if not n.endswith(("loss", "perplexity", "token_accuracy"))
+    ]
+    return {
+        name: sign for name in names[:200] if (sign := better_direction(name)) and len(facts.run[name].finite)
+    }

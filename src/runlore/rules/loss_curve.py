@@ -1,0 +1,278 @@
+"""Faults in the course of the training loss: it climbs, jumps or never falls."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from runlore.recover import Facts
+from runlore.report import Finding
+from runlore.rules._base import DESCENDING, Unchecked, require_rows, rule
+from runlore.rules._signals import evaluation_improves, live_loss, mean_error, shift, step_before
+from runlore.rules._spelling import scaled_rate, warmup_share
+from runlore.run import Series
+from runlore.stats import (
+    Floats,
+    final_stretch,
+    head,
+    mean,
+    median,
+    noise,
+    running_median,
+    tail,
+    trailing_median,
+)
+from runlore.words import count, number, percent
+
+_BLOW_UP_EFFECTS = (
+    "constant-prediction", "grad-norm-spike", "nan-shown-as-zero-loss", "not-learning", "overfitting",
+    "uniform-output", "best-checkpoint-lost", "eval-loss-nan", "dpo-chosen-falling", "unshuffled-data",
+)  # fmt: skip
+_BASELINE_ROWS = 31
+_MOST_SPIKES = 200
+
+
+@rule(DESCENDING, needs=["loss"], explains=("loss-spike", *_BLOW_UP_EFFECTS), seen=True)
+def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) -> Iterator[Finding]:
+    """The loss climbed and did not come back.
+
+    Signature: The smoothed loss ends `min_ratio` times above its lowest level, having given back a fifth of
+    what it gained, or a fifth above where it began. The rise must be `min_score` times the smoothed noise.
+    Causes:
+    - Too high a rate: the onset is near the end of warmup, and `grad_norm` grows first.
+    - Too large a LoRA `lora_alpha` for its `r`, which acts like a higher rate.
+    - A bad stretch of data: another seed moves the onset.
+    Fix: Restart from before the onset with a `learning_rate` 3 to 10 times lower and a longer warmup.
+    Harmless: A spike that recovered, harder data while `eval_loss` still falls, and GRPO's rising loss.
+    """
+    loss = live_loss(facts)
+    require_rows(len(loss), 5, "loss")
+    window = max(3, len(loss) // 20) | 1
+    smooth = running_median(loss.values, window)
+    low, end = float(smooth.min()), float(smooth[-1])
+    start = median(head(loss.values, 0.01, 3))
+    scatter = max(noise(loss.values), noise(tail(loss.values, 0.25, 8)))
+    beyond_noise = end - low > min_score * 1.25 * scatter / math.sqrt(min(window, 25))
+    # A loss near zero can triple without meaning anything, so the rise is weighed against the whole descent.
+    climbed = end > min_ratio * low and end - low > 0.2 * (start - low)
+    if (
+        low <= 0
+        or not beyond_noise
+        or not (climbed or (end > 1.2 * max(start, smooth[0]) and len(loss) >= 20))
+    ):
+        return
+    onset = min(final_stretch(smooth > low + 0.15 * (end - low)), len(loss) - 1)
+    onset -= onset > 0 and loss.values[onset - 1] > low + 0.5 * (end - low)
+    last_good = step_before(loss, onset)
+    if evaluation_improves(facts, last_good):
+        return
+    best = int(loss.steps[smooth.argmin()])
+    yield Finding(
+        "error" if climbed else "warning",
+        f"The loss climbs from {facts.at(loss.steps[onset])} on and ends at {number(end)}, "
+        f"{number(end / low, 2)} times its level of {number(low)} at {facts.at(best)}.",
+        f"Restart from before the climb with {scaled_rate(facts, 1 / 5)}"
+        + ("." if facts.warmup_end else f" and {warmup_share(facts, 0.05)}."),
+        (loss.span(onset),),
+        {"lowest": low, "lowest_step": best, "final": end},
+        last_good_step=last_good,
+    )
+
+
+@dataclass(frozen=True)
+class _Spike:
+    first: int
+    last: int
+    level: float
+    peak: float
+    recovered: bool
+
+
+@rule(DESCENDING, needs=["loss"], explains=_BLOW_UP_EFFECTS, seen=True)
+def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) -> Iterator[Finding]:
+    """The loss jumped far above its recent level.
+
+    Signature: A row lies `min_score` robust deviations and `min_ratio` times above the median of the rows
+    before it. It is a warning if the loss doubled and took 5 rows or 100 steps to come back, and otherwise a note.
+    Causes:
+    - A rate near the limit: spikes have a slow tail, and `grad_norm` surges with them.
+    - A bad stretch of data: the spike comes at the same place in each epoch, or moves with the seed.
+    Fix: If spikes recur, restart from before the first with a lower `learning_rate` or another `data_seed`.
+    Harmless: One hard batch with no tail, the noise of a tiny batch, a regular sawtooth and the first few rows.
+    """
+    loss = live_loss(facts)
+    require_rows(len(loss), 8, "loss")
+    if loss.values.min() <= 0:
+        raise Unchecked("the loss takes negative values")
+    spikes = _spikes(loss.values, min_score, min_ratio)
+    # A climb that never ends is divergence.
+    spikes = [
+        spike for spike in spikes if spike.recovered or spike.last - spike.first < max(5, len(loss) // 20)
+    ]
+    lasting = [spike for spike in spikes if _lasts(spike, loss, facts)]
+    shown = lasting or [spike for spike in spikes if spike.peak > 2 * spike.level]
+    if not shown or (not lasting and len(shown) > 3 + len(loss) // 200):
+        return
+    worst = max(shown, key=lambda spike: spike.peak / spike.level)
+    first, last = loss.span(worst.first, worst.last)
+    length = count(last - step_before(loss, worst.first), facts.run.unit)
+    ending = f"was back after {length}" if worst.recovered else "is not back when the log ends"
+    others = f" It is the worst of {len(shown):,} spikes." if len(shown) > 1 else ""
+    yield Finding(
+        "warning" if lasting else "note",
+        f"The loss jumped from {number(worst.level)} to {number(worst.peak)} at {facts.at(first)} and {ending}.{others}",
+        f"Restart from before the first spike with {scaled_rate(facts, 1 / 3)}."
+        if lasting
+        else "Nothing, unless spikes grow more frequent.",
+        tuple(loss.span(spike.first, spike.last) for spike in shown[:50]),
+        {
+            "level": worst.level,
+            "peak": worst.peak,
+            "step": first,
+            "recovered": worst.recovered,
+            "spikes": len(shown),
+        },
+    )
+
+
+def _spikes(values: Floats, min_score: float, min_ratio: float) -> list[_Spike]:
+    levels = trailing_median(values, _BASELINE_ROWS)
+    high = values > min_ratio * levels
+    high[:4] = False
+    if not high.any():
+        return []
+    # Noise grows with the loss, so it is measured on the logarithm; a spike must also show on the plain curve.
+    logs = np.log(values)
+    scatter, visible = noise(logs), 0.15 * median(values[:5])
+    rows = np.flatnonzero(
+        high & (logs - np.log(levels) > min_score * scatter / 2) & (values - levels > visible)
+    )
+    spikes: list[_Spike] = []
+    for _ in range(_MOST_SPIKES):
+        if not len(rows):
+            break
+        first, level = int(rows[0]), float(levels[rows[0]])
+        local = max(scatter, noise(logs[max(0, first - _BASELINE_ROWS) : first]))
+        rows = rows[1:]
+        back = values[first:] < level * max(1.15, math.exp(min(local, 50)))
+        last = first + (int(back.argmax()) if back.any() else len(back)) - 1
+        peak = float(values[first : last + 1].max(initial=level))
+        if math.log(peak / level) > min_score * local and peak > values[:first][-_BASELINE_ROWS:].max():
+            spikes.append(_Spike(first, last, level, peak, bool(back.any())))
+            rows = rows[rows > last]
+    return spikes
+
+
+def _lasts(spike: _Spike, loss: Series, facts: Facts) -> bool:
+    raised = loss.values[spike.first : spike.last + 1]
+    steps = int(loss.steps[spike.last]) - step_before(loss, spike.first)
+    long_enough = len(raised) >= 5 or (facts.run.has_steps and steps >= 100)
+    return spike.peak >= 2 * spike.level and (
+        long_enough or (not spike.recovered and spike.peak >= 4 * spike.level)
+    )
+
+
+@rule(DESCENDING, needs=["loss"], explains=["eval-frozen"], seen=True)
+def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Iterator[Finding]:
+    """The loss never fell.
+
+    Signature: After warmup and 20 rows, the last fifth of the loss is within `min_fall` of the first fifth
+    and of the very first rows, and the noise is too small to hide a fall twice that. It is only a note
+    where the first row averages over 20 steps, since a quick start would not show.
+    Causes:
+    - Too low a rate, such as a full-tuning rate on LoRA: ten times more moves the loss.
+    - Weights held in bf16 with no fp32 copy, which loses small updates.
+    - Gradients reach few layers: check `target_modules` and the trainable count.
+    Fix: Raise `learning_rate` about tenfold, and keep the trainable weights in fp32.
+    Harmless: A loss that is already low, or an `eval_loss` that still improves.
+    """
+    loss = live_loss(facts)
+    if not facts.from_start:
+        raise Unchecked("the log lacks the start of the run")
+    require_rows(len(loss.between(facts.warmup_end)), 20, "loss after warmup")
+    change, planned = shift(loss.values), facts.run.state.max_steps or 0
+    allowed = min_fall * abs(change.early)
+    starts = {max(1, len(loss) // part) for part in (10, 25, 100, 1000, len(loss))}
+    best_start = max(mean(loss.values[:rows]) - 2 * mean_error(loss.values, rows) for rows in starts)
+    flat = (
+        max(change.early, best_start) - change.late < allowed
+        and 2 * change.error - change.change < 2 * allowed
+    )
+    too_soon = loss.steps[-1] < (50 if facts.run.has_steps else 20) or loss.steps[-1] < min(
+        0.1 * planned, 1000
+    )
+    if not flat or too_soon or change.late < 0.1 or evaluation_improves(facts):
+        return
+    # A preference loss starts at a known value, so no quick start can hide.
+    hidden = (loss.steps[0] > 20 or not facts.run.has_steps) and not (
+        facts.objective != "supervised" and change.late > 0.68
+    )
+    yield Finding(
+        "note" if hidden else "warning",
+        f"The loss is {number(change.early)} over the first fifth and {number(change.late)} over the last "
+        f"({percent(abs(change.change / change.early)) if change.early else 'not'} {'higher' if change.change > 0 else 'lower'})."
+        + (" A quick early fall could hide in the first row." if hidden else ""),
+        f"Try {scaled_rate(facts, 10)}, and keep the trainable weights in fp32.",
+        (loss.span(),),
+        {"first_fifth": change.early, "last_fifth": change.late},
+    )
+
+
+@rule(
+    DESCENDING,
+    needs=["loss"],
+    explains=["divergence", "loss-spike", "unshuffled-data", "grad-norm-spike"],
+    seen=False,
+)
+def loss_jump_after_resume(
+    facts: Facts, *, min_score: float = 5, min_rise: float = 0.15
+) -> Iterator[Finding]:
+    """The loss is higher after a resume than before it.
+
+    Signature: The rows just after a resume lie `min_rise` and `min_score` noise widths above those before.
+    Where no resume is known, a jump back to the starting loss right after a saved step counts too.
+    Causes:
+    - Weights or adapter were not restored: the loss is back at its starting value.
+    - The optimiser's state is missing, as with `save_only_model=True`: the bump fades.
+    - The data order or batch size changed: the shift lasts.
+    Fix: Build the model as in the first launch, then call `trainer.train(resume_from_checkpoint=...)` with
+    the same arguments and number of devices.
+    Harmless: A change within the noise.
+    """
+    loss = live_loss(facts)
+    require_rows(len(loss), 6, "loss")
+    start = mean(loss.values[: 1 + len(loss) // 200])
+    for step in facts.resumes or _saved_steps_before_jumps(facts, loss):
+        before, after = loss.between(0, step).values[-20:], loss.between(step + 1)[:3]
+        if len(before) < 3 or not len(after):
+            continue
+        level, raised = (
+            median(before[-7:]),
+            median(after.values) if loss.interval < 10 else float(after.values[0]),
+        )
+        if raised - level < max(min_rise * abs(level), min_score * max(noise(before), noise(loss.values))):
+            continue
+        reset = (
+            facts.from_start
+            and level < 0.8 * start
+            and 0.8 * start + 0.2 * level < after.values[0] < 1.25 * start
+        )
+        if step in facts.resumes or reset:
+            where = "the resume at" if step in facts.resumes else "what looks like a resume from"
+            yield Finding(
+                "error" if reset and step in facts.resumes else "warning",
+                f"After {where} {facts.at(step)} the loss goes from {number(level)} to {number(raised)}"
+                + (", back to where the run began." if reset else "."),
+                spans=(after.span(),),
+                evidence={"step": step, "before": level, "after": raised, "back_at_start": bool(reset)},
+            )
+
+
+def _saved_steps_before_jumps(facts: Facts, loss: Series) -> list[int]:
+    save = facts.run.state.save_steps
+    # With a save every few rows, any spike would follow one.
+    if not save or save < 10 * loss.interval:
+        return []
+    rows = np.flatnonzero((loss.steps[:-1] % save == 0) & (loss.values[1:] > 1.25 * loss.values[:-1]))
+    return [int(step) for step in loss.steps[rows[:100]]]

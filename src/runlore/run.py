@@ -1,0 +1,157 @@
+"""A run as its log records it: metrics held as columns, and the facts around them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from runlore.stats import Flags, Floats, Ints, median
+
+# Sums of squares of values up to this stay finite.
+_HUGE = 1e100
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """One metric: its values and the steps they were logged at, in step order."""
+
+    steps: Ints
+    values: Floats
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, selection: slice | Flags | Ints) -> "Series":
+        return Series(self.steps[selection], self.values[selection])
+
+    @cached_property
+    def finite(self) -> "Series":
+        """Without NaN and infinities, and safe to square."""
+        if not len(self) or (self.values.min() >= -_HUGE and self.values.max() <= _HUGE):
+            return self
+        kept = self[np.isfinite(self.values)]
+        return Series(kept.steps, np.clip(kept.values, -_HUGE, _HUGE))
+
+    @cached_property
+    def interval(self) -> int:
+        """The usual number of steps between two values."""
+        if len(self) < 2:
+            return max(1, int(self.steps[0])) if len(self) else 1
+        return max(1, round(median(np.diff(self.steps[:2000]))))
+
+    def between(self, first: float, last: float = np.inf) -> "Series":
+        """The values from step `first` to step `last`, both included."""
+        return self[self.steps.searchsorted(first) : self.steps.searchsorted(last, side="right")]
+
+    def at(self, steps: Ints) -> Floats:
+        """The values logged at these steps, NaN where there is none."""
+        if steps is self.steps:
+            return self.values
+        if not len(self):
+            return np.full(len(steps), np.nan)
+        places = np.minimum(self.steps.searchsorted(steps), len(self) - 1)
+        return np.where(self.steps[places] == steps, self.values[places], np.nan)
+
+    def span(self, first: int = 0, last: int = -1) -> tuple[int, int]:
+        """The steps of two positions."""
+        return int(self.steps[first]), int(self.steps[last])
+
+
+NO_SERIES = Series(np.empty(0, np.int64), np.empty(0))
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a run was read from, and what had to be mended to read it."""
+
+    path: str
+    format: str
+    repairs: tuple[str, ...] = ()
+    # Which of the runs in the file this is, and how many there are.
+    position: tuple[int, int] = (1, 1)
+
+
+@dataclass(frozen=True)
+class State:
+    """What a log says outside its rows. None is "not stated"."""
+
+    fields: frozenset[str] = frozenset()
+    global_step: int | None = None
+    max_steps: int | None = None
+    epoch: float | None = None
+    num_train_epochs: float | None = None
+    logging_steps: int | None = None
+    eval_steps: int | None = None
+    save_steps: int | None = None
+    train_batch_size: int | None = None
+    best_metric: float | None = None
+    best_checkpoint_step: int | None = None
+    told_to_stop: bool = False
+    early_stopping_patience: int | None = None
+    early_stopping_count: int | None = None
+
+
+@dataclass(frozen=True)
+class Given:
+    """A setting that a file states, and that file's name."""
+
+    value: Any
+    file: str
+
+
+@dataclass(frozen=True)
+class Crash:
+    """The error that ends a console log."""
+
+    kind: str
+    line: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """A training run. `run["loss"]` is a metric's `Series`, empty if it was never logged."""
+
+    source: Source
+    metrics: Mapping[str, Series]
+    records: int
+    state: State = State()
+    # Each closing summary (`train_runtime` and so on) with its `step`; one per launch that ended.
+    summaries: tuple[Mapping[str, float], ...] = ()
+    # False when the log has no steps, and rows are numbered instead.
+    has_steps: bool = True
+    # Significant digits that the source keeps of a value, where it is known to round.
+    digits: int | None = None
+    # Steps that the log itself shows a resume from.
+    restarts: tuple[int, ...] = ()
+    # Steps of the checkpoints known to have been saved; None where the source cannot tell.
+    checkpoints: tuple[int, ...] | None = None
+    given: Mapping[str, Given] = field(default_factory=dict)
+    # Files beside the log that could not be read, each with the reason.
+    unread: tuple[str, ...] = ()
+    crash: Crash | None = None
+
+    def __getitem__(self, name: str) -> Series:
+        return self.metrics.get(name, NO_SERIES)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.metrics
+
+    def __repr__(self) -> str:
+        return f"<Run {self.source.path!r}: {self.records} records, {len(self.metrics)} metrics>"
+
+    def first_of(self, *names: str) -> str:
+        """The first of these metrics that was logged, or else the first name."""
+        return next((name for name in names if name in self.metrics), names[0])
+
+    @cached_property
+    def last_step(self) -> int:
+        logged = [int(series.steps[-1]) for series in self.metrics.values()]
+        closed = [int(summary["step"]) for summary in self.summaries]
+        return max([self.state.global_step or 0, *logged, *closed])
+
+    @property
+    def unit(self) -> str:
+        """What to call a position in this log."""
+        return "step" if self.has_steps else "row"

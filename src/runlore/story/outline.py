@@ -1,0 +1,111 @@
+"""What kind of run it was, how far it got, and what happened to it on the way."""
+
+from collections.abc import Iterator
+
+from runlore.recover import Facts
+from runlore.schedules import Schedule
+from runlore.words import count, duration, listing, number, percent
+
+_KINDS = {
+    "supervised": "A supervised run",
+    "reward": "A reward-model run",
+    "orpo": "An ORPO run",
+    "rloo": "An RLOO run",
+}
+_ENDINGS = {
+    "out-of-memory": "ran out of memory",
+    "disk-full": "ran out of disk",
+    "time-limit": "was cancelled by its scheduler",
+    "loss-scale": "was aborted by DeepSpeed's loss scaler",
+    "communication": "lost contact between its processes",
+    "interrupted": "was interrupted by hand",
+    "exception": "raised an error",
+    "killed": "was killed",
+}
+_DECAYS = {
+    "linear": "a linear decay",
+    "WarmupDecayLR": "a linear decay",
+    "polynomial": "a polynomial decay",
+    "inverse_sqrt": "an inverse-square-root decay",
+    "cosine_with_restarts": "a cosine with restarts",
+    "warmup_stable_decay": "a flat stretch and a closing decay",
+}
+
+
+def extent(facts: Facts) -> Iterator[str]:
+    run, progress = facts.run, facts.progress
+    kind = _KINDS.get(facts.objective, f"A {facts.objective.upper()} run")
+    if not run.records:
+        kind = "A run with an empty history"
+    last, planned = progress.last_step, progress.planned_steps
+    epochs = ""
+    if progress.epochs and progress.epochs >= 0.01:
+        shown = number(progress.epochs, 2 if progress.epochs < 1 else 3)
+        epochs = f"{shown} epoch{'s' * (shown != '1')}"
+    took = f" in {duration(progress.seconds_elapsed)}" if progress.seconds_elapsed else ""
+    took += " since its last resume" if took and facts.resumes and "training_step_time" not in run else ""
+    place = f"step {last:,}" + (f" of {planned:,}" if planned else "")
+    details = ", ".join(filter(None, [percent(last / planned) if planned else "", epochs]))
+    place += f" ({details})" if details else ""
+    if not run.has_steps:
+        excerpt = "" if facts.from_start else "an excerpt of "
+        end = " It ends with its closing summary." if progress.status == "finished" else ""
+        yield f"{kind}, seen in {excerpt}{count(run.records, 'row')} without step numbers{f', up to {epochs}' if epochs else ''}.{end}"
+    elif progress.status == "finished":
+        yield f"{kind} that finished its {count(max(last, planned or 0) if not run.state.global_step else last, 'step')}{f' ({epochs})' if epochs else ''}{took}."
+    elif progress.status == "stopped-early":
+        yield f"{kind} that closed early, at {place}{took.replace(' in ', ', after ', 1)}."
+    elif progress.status == "unknown":
+        yield f"{kind} at {place}; the log does not say how long it was meant to be."
+    else:
+        yield f"{kind} at {place}{'' if run.crash else ': a checkpoint, a live job or a crash'}."
+    if progress.seconds_left and progress.steps_per_second:
+        yield f"At {number(1 / progress.steps_per_second)} s a step it has about {duration(progress.seconds_left)} left."
+    elif progress.seconds_left:
+        yield f"By its own estimate it has about {duration(progress.seconds_left)} left."
+    if run.crash:
+        yield f"{'Afterwards' if progress.status == 'finished' else 'There'} the job {_ENDINGS[run.crash.kind]}."
+
+
+def schedule(facts: Facts) -> Iterator[str]:
+    rates, logged = facts.rates, facts.run["learning_rate"].finite.values
+    if rates.in_warmup:
+        yield f"Its rate is still warming up, at {number(logged[-1])}."
+    elif rates.changes:
+        yield f"Its schedule changes after step {listing([f'{change.step:,}' for change in rates.changes])}."
+    elif rates.schedule and len(logged) > 1:
+        yield _schedule_sentence(rates.schedule, facts)
+    elif rates.shape and facts.run.has_steps:
+        yield f"No known schedule gives its rates: the rate {rates.shape}."
+    elif rates.shape:
+        yield f"The rate {rates.shape}."
+
+
+def _schedule_sentence(found: Schedule, facts: Facts) -> str:
+    peak, warmup = number(found.peak, 4), round(found.warmup / found.stride)
+    hedge = (
+        ""
+        if facts.recipe.get("warmup_steps", facts.recipe["learning_rate"]).certainty in ("exact", "given")
+        else " probably"
+    )
+    start = f"warms up to {peak} over {count(warmup, 'step')}" if warmup else f"starts at {peak}"
+    if found.kind in ("constant", "WarmupLR"):
+        return f"Its rate{hedge} {start} and stays there." if warmup else f"Its rate is constant at {peak}."
+    floor = f" to {number(found.lowest)}" if found.lowest > 0.001 * found.peak else ""
+    return f"Its rate{hedge} {start}, then follows {_DECAYS.get(found.kind, 'a cosine')}{floor}."
+
+
+def interruptions(facts: Facts) -> Iterator[str]:
+    resumes = [event for event in facts.events if event.kind == "resume"]
+    if len(resumes) == 1:
+        yield f"It was resumed from step {resumes[0].step:,}: {resumes[0].why}."
+    elif resumes:
+        yield f"It was resumed from steps {listing([f'{event.step:,}' for event in resumes])}."
+    skips = [event for event in facts.events if event.kind == "skipped-step"]
+    if skipped := sum(event.count for event in skips):
+        few = skipped <= 30 + facts.run.last_step // 500
+        places = listing([f"{event.step:,}" for event in skips], 3)
+        yield (
+            f"{count(skipped, 'optimiser step')} {'was' if skipped == 1 else 'were'} skipped (by step {places})"
+            + (", which is normal under fp16." if few else ".")
+        )

@@ -1,0 +1,61 @@
+"""Which checkpoint of a spoilt run to keep, and how much of the run was wasted."""
+
+from collections.abc import Sequence
+
+from runlore.recover import Facts
+from runlore.report import Finding, Salvage
+from runlore.words import duration, percent
+
+
+def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
+    spoilt = [
+        (f.last_good_step, f.rule) for f in findings if f.reaches("warning") and f.last_good_step is not None
+    ]
+    last = facts.run.last_step
+    if not spoilt or not facts.run.has_steps or not last:
+        return None
+    good, rule = min(spoilt)
+    share = max(0.0, 1 - good / last)
+    speed = facts.progress.steps_per_second
+    time = f" (about {duration((last - good) / speed)})" if speed and last > good else ""
+    wasted = f"{percent(share)} of the run{time} was wasted"
+    if not good:
+        return Salvage(0, None, False, share, f"{wasted}: no checkpoint is worth keeping.")
+    known = facts.run.checkpoints
+    best = facts.run.state.best_checkpoint_step
+    saved = known if known is not None else [*([best] if best else []), *_on_save_grid(facts, good)]
+    checkpoint = max((step for step in saved if step <= good), default=None)
+    if rule == "overfitting" and saved and facts.eval_loss_names:
+        # Past the best evaluation a model is worse, not broken, so a later checkpoint may be the best there is.
+        held_out = facts.run[facts.eval_loss_names[0]].finite
+        scored = {step: values[0] for step in saved if len(values := held_out.between(step, step).values)}
+        checkpoint = min(scored, key=scored.__getitem__, default=checkpoint)
+    confirmed = checkpoint is not None and (known is not None or checkpoint == best)
+    verb = "Keep" if rule in ("overfitting", "schedule-length-mismatch") else "Restart from"
+    if checkpoint is not None:
+        advice = f"{verb} checkpoint-{checkpoint}" + (
+            "." if confirmed else ", which by `save_steps` was saved, if it is still there."
+        )
+    elif known is not None:
+        advice = (
+            f"No checkpoint from before then is left (the oldest is checkpoint-{known[0]}), so start again."
+        )
+    elif _saves_by_steps(facts):
+        advice = f"With `save_steps={facts.run.state.save_steps}` nothing was saved by then, unless it saved each epoch."
+    else:
+        advice = f"{verb} the last checkpoint saved by then; the log does not say which were."
+    return Salvage(good, checkpoint, confirmed, share, f"{wasted}, after step {good:,}. {advice}")
+
+
+def _saves_by_steps(facts: Facts) -> bool:
+    """The state shows `save_steps` whatever the strategy, so every checkpoint that it knows of must be on that grid."""
+    state, strategy = facts.run.state, facts.run.given.get("save_strategy")
+    if not state.save_steps or (strategy and strategy.value != "steps"):
+        return False
+    known = [state.best_checkpoint_step, state.global_step if facts.progress.status == "unfinished" else None]
+    return all(step % state.save_steps == 0 or step == state.max_steps for step in known if step)
+
+
+def _on_save_grid(facts: Facts, step: int) -> list[int]:
+    interval = facts.run.state.save_steps
+    return [step // interval * interval] if interval and step >= interval and _saves_by_steps(facts) else []
