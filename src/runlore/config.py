@@ -77,10 +77,10 @@ def find_config(start: Path) -> Config:
     """From the nearest pyproject.toml, in `start` or above, that has a `[tool.runlore]` table."""
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
-        # Parsing TOML costs more than reading a small log, so a file that never names the table is passed over.
-        if path.is_file() and b"runlore" in (data := _read(path)) and b"[tool" in data:
-            if (config := _parse(path, data)) is not None:
-                return config
+        data = _read(path) if path.is_file() else b""
+        # Importing a TOML parser costs more than reading a small log, so most files are passed over.
+        if b"runlore" in data and (config := _parse(path, data)) is not None:
+            return config
     return Config()
 
 

@@ -53,7 +53,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault, or something worth knowing. The rule runner fills in `rule`, and default `advice` and `causes`."""
+    """A fault, or something worth knowing. Its rule fills in `rule`, and default `advice` and `causes`."""
 
     severity: Severity
     message: str

@@ -24,11 +24,14 @@ _CURVES = {
 
 def decay_curve(curve: str, progress: Floats, power: float | Floats = 1.0) -> Floats:
     """From 1 at progress 0 to 0 at progress 1. As in transformers, a cosine then climbs back."""
+    share: Floats
     if curve == "cosine":
-        return 0.5 * (1 + np.cos(np.pi * progress))
-    if curve == "1-sqrt":
-        return 1 - np.sqrt(np.clip(progress, 0, 1))
-    return np.maximum(1 - progress, 0) ** power
+        share = 0.5 * (1 + np.cos(np.pi * progress))
+    elif curve == "1-sqrt":
+        share = 1 - np.sqrt(np.clip(progress, 0, 1))
+    else:
+        share = np.maximum(1 - progress, 0) ** power
+    return share
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,8 @@ class Schedule:
 
     def _rise(self, steps: Floats, warmup: Floats) -> Floats:
         if self.warmup_curve == "log":
-            return np.log(np.maximum(steps, 0) + 1) / np.log(np.maximum(warmup, 2))
+            rise: Floats = np.log(np.maximum(steps, 0) + 1) / np.log(np.maximum(warmup, 2))
+            return rise
         if self.kind == "cosine_warmup_with_min_lr":
             if self.start_ratio is None:
                 return (steps + 1) / np.maximum(warmup, 1)
@@ -114,7 +118,7 @@ class Schedule:
         floor = {"min_lr": self.floor} if self.floor else {"min_lr_rate": self.floor_ratio}
         shift = self.timescale_shift
         deepspeed = {"warmup_type": (self.warmup_curve, "log")}
-        cycles = {"num_cycles": (self.cycles, 0.5)}
+        cycles: dict[str, tuple[Any, Any]] = {"num_cycles": (self.cycles, 0.5)}
         # Each option is (value, default).
         by_kind: dict[str, dict[str, tuple[Any, Any]]] = {
             "cosine": cycles,

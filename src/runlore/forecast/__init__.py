@@ -9,15 +9,15 @@ from runlore.forecast.model import Features, predict
 from runlore.recover import Facts
 from runlore.report import Finding, Forecast
 from runlore.run import Series
-from runlore.stats import Floats, bin_means, mean, spread_indices, tail
+from runlore.stats import Floats, bin_means, mean, noise, spread_indices, tail
 from runlore.words import percent
 
 _FEWEST_ROWS = 5
 _BINS = 32
 # The opening rows follow no law that the rest does.
 _OPENING_SHARE = 0.08
-# Errors have heavy tails: this many deviations, not a normal's 1.64, held nine real runs in ten.
-_NINETY_PERCENT = 2.6
+# Deviations to each end of the interval. Errors have heavy tails, and surprises are mostly downward.
+_BELOW, _ABOVE = 2.4, 1.8
 _GUESSED_RATES_DOUBT = 1.3
 _WORTHWHILE_GAIN = 0.01
 
@@ -31,7 +31,7 @@ def forecast_loss(facts: Facts, findings: Sequence[Finding]) -> Forecast:
     # The model works on logarithms, so a loss that reaches below zero is lifted clear of it.
     lift = max(float(np.ptp(loss.values)), 1e-6) - float(loss.values.min()) if loss.values.min() < 0 else 0.0
     clock = _Clock(facts, loss, planned)
-    middles = loss.steps - loss.interval / 2
+    middles = loss.steps.astype(float) - loss.interval / 2
     first = min(int(middles.searchsorted(clock.step_of(_OPENING_SHARE))), len(loss) - 4)
     logs = np.log(bin_means(loss.values[first:] + lift, _BINS))
     seen = clock.features(middles[first:][spread_indices(len(loss) - first, 200 * _BINS)])
@@ -45,11 +45,15 @@ def forecast_loss(facts: Facts, findings: Sequence[Finding]) -> Forecast:
         )
     except np.linalg.LinAlgError:
         centre = doubt = math.nan
-    reach = _NINETY_PERCENT * doubt * (_GUESSED_RATES_DOUBT if clock.guessed else 1)
-    if not abs(centre) + reach < 500:
+    doubt *= _GUESSED_RATES_DOUBT if clock.guessed else 1
+    if not abs(centre) + _BELOW * doubt < 500:
         raise Declined("the loss is too erratic to extrapolate")
-    value, low, high = (math.exp(centre + side * reach) - lift for side in (0, -1, 1))
-    worth, verdict = _verdict(facts, findings, mean(np.exp(tail(logs, 0.1))) - lift, value, high, planned)
+    now = float(np.log(mean(np.exp(tail(logs, 0.1)))))
+    # However wide the doubt, a sound run does not end far above where it is now.
+    ceiling = max(now, centre) + _ABOVE * math.hypot(2 * noise(logs), 0.2 * doubt)
+    ends = centre, centre - _BELOW * doubt, min(centre + _ABOVE * doubt, ceiling)
+    value, low, high = (math.exp(end) - lift for end in ends)
+    worth, verdict = _verdict(facts, findings, math.exp(now) - lift, value, high, planned)
     return Forecast("loss", value, low, high, worth, verdict)
 
 
@@ -122,9 +126,11 @@ def _verdict(
     if gain < _WORTHWHILE_GAIN:
         return (
             False,
-            f"Going on is hardly worth it: the last {left} of the run should gain under {percent(_WORTHWHILE_GAIN)}.",
+            "Going on is hardly worth it: "
+            f"the last {left} of the run should gain under {percent(_WORTHWHILE_GAIN)}.",
         )
     return (
         True,
-        f"Going on is {'' if high < now else 'probably '}worth it: that is {percent(gain)} below the present level.",
+        f"Going on is {'' if high < now else 'probably '}worth it: "
+        f"that is {percent(gain)} below the present level.",
     )

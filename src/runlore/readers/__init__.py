@@ -9,9 +9,9 @@ from pathlib import Path
 from runlore.errors import RunloreError
 from runlore.readers import folders
 from runlore.readers.arguments import read_beside
-from runlore.readers.decode import decode, read_stream, too_large
+from runlore.readers.decode import read_stream, to_utf8, too_large
 from runlore.readers.limits import MAX_BYTES
-from runlore.readers.no_log import not_a_log
+from runlore.readers.no_log import is_web_page, not_a_log
 from runlore.readers.trainer_state import looks_like_state, read_state
 from runlore.run import Run
 from runlore.words import count, printable
@@ -41,7 +41,9 @@ def load(path: str | os.PathLike[str], *, run: int | None = None) -> Run:
 
 def _read(data: bytes, name: str, position: int | None) -> Run:
     repairs: list[str] = []
-    data = decode(data, repairs)
+    data = to_utf8(data, repairs)
+    if is_web_page(data):
+        raise not_a_log(data)
     if looks_like_state(data):
         runs = [read_state(data, name, repairs)]
     else:
@@ -71,7 +73,7 @@ def _read_file(path: Path, position: int | None) -> Run:
 def _read_folder(folder: Path, position: int | None) -> Run:
     """The fullest state: the top one may be stale, and the newest checkpoint's half-written."""
     best: Run | None = None
-    unread = []
+    unread, cut = [], []
     for path in folders.states_of_one_run(folder):
         step = folders.checkpoint_step(path.parent)
         if best and step is not None and _fullness(best)[:2] >= (step, True):
@@ -83,9 +85,14 @@ def _read_folder(folder: Path, position: int | None) -> Run:
                 f"{path.relative_to(folder)}: {error.strerror if isinstance(error, OSError) else error}"
             )
             continue
+        if "truncated" in run.source.repairs:
+            cut.append(run.source.path)
         best = max(best or run, run, key=_fullness)
     if best is None:
         raise RunloreError(unread[0])
+    unread += [
+        f"{Path(path).relative_to(folder)}: it is cut short" for path in cut if path != best.source.path
+    ]
     return replace(best, unread=(*unread, *best.unread))
 
 

@@ -49,7 +49,7 @@ def read_stream(stream: IO[bytes]) -> bytes:
     return bytes(data)
 
 
-def decode(data: bytes, repairs: list[str]) -> bytes:
+def to_utf8(data: bytes, repairs: list[str]) -> bytes:
     """UTF-8 without compression, byte-order mark or typographic quotes. Adds to `repairs`."""
     if data.startswith(_GZIP):
         data = _gunzip(data, repairs)

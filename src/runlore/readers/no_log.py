@@ -5,10 +5,11 @@ import re
 from runlore.errors import RunloreError
 from runlore.readers.limits import MAX_NESTING
 
+_WEB_PAGE = rb"(?i)\A\s*<(?:!doctype|html|\?xml|head|body)"
 # Tried in order on the start of the file.
 _SIGNS = (
     (rb"\Aversion https://git-lfs", "it is a Git LFS pointer; run `git lfs pull` to fetch the file itself"),
-    (rb"(?i)\A\s*<(?:!doctype|html|\?xml|head|body)", "it is a web page; download the raw file instead"),
+    (_WEB_PAGE, "it is a web page; download the raw file instead"),
     (
         rb"(?i)\A\s*(?:404|entry not found|repository not found|not found)",
         "it is a server's 'not found' reply",
@@ -31,6 +32,11 @@ _SIGNS = (
     ),
     (rb'\A\s*[\[{]\s*(?:["\[\]{}\d]|\Z)', "it is JSON without a log_history"),
 )
+
+
+def is_web_page(data: bytes) -> bool:
+    """A file viewer's page can hold part of the log, which must not pass for the whole."""
+    return re.match(_WEB_PAGE, data[:1000]) is not None
 
 
 def not_a_log(data: bytes) -> RunloreError:

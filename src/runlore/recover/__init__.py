@@ -159,7 +159,7 @@ def _skip_events(run: Run, rates: RateHistory) -> list[Event]:
 
 def _precision(skips: list[Event]) -> Recipe:
     if skips:
-        return {"fp16": Setting(True, "likely", "steps were skipped, as fp16's loss scaler does")}
+        return {"fp16": Setting(True, "likely", "only fp16 skips steps")}
     return {}
 
 

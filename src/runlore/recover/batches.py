@@ -9,7 +9,6 @@ import numpy as np
 from runlore.recover.progress import STREAMING_EPOCHS
 from runlore.report import Recipe, Setting
 from runlore.run import Run
-from runlore.stats import median
 from runlore.words import number
 
 # The closing speeds have three decimals.
@@ -30,9 +29,7 @@ def batch_settings(run: Run, objective: str) -> Recipe:
     state, recipe = run.state, {}
     epoch = _epoch_length(run)
     if state.train_batch_size:
-        recipe["per_device_train_batch_size"] = Setting(
-            state.train_batch_size, "given", "train_batch_size in the state"
-        )
+        recipe["per_device_train_batch_size"] = Setting(state.train_batch_size, "given", "stated in the log")
     batch, samples = (
         _effective_batch(run, epoch) if objective not in ("ppo", "rloo") else (_rollout_batch(run), None)
     )
@@ -41,13 +38,7 @@ def batch_settings(run: Run, objective: str) -> Recipe:
     if batch:
         recipe["effective_batch_size"] = batch
     if epoch:
-        whole = epoch.fraction is not None and epoch.fraction.denominator == 1
-        value = int(epoch.steps) if whole else round(epoch.steps, 2 if epoch.fraction else 1)
-        recipe["steps_per_epoch"] = Setting(
-            value,
-            "exact" if whole or (value == epoch.steps and epoch.fraction) else "estimate",
-            "from the epoch counter",
-        )
+        recipe["steps_per_epoch"] = _steps_per_epoch(epoch)
     if samples:
         recipe["dataset_size"] = samples
     elif batch and epoch and objective != "grpo":
@@ -55,8 +46,17 @@ def batch_settings(run: Run, objective: str) -> Recipe:
             round(batch.value * epoch.steps), "estimate", "batch x steps per epoch"
         )
     if epochs := _planned_epochs(run, epoch):
-        recipe["num_train_epochs"] = Setting(epochs, "likely", "max_steps is that many whole epochs")
+        recipe["num_train_epochs"] = Setting(epochs, "likely", "max_steps / steps per epoch")
     return recipe
+
+
+def _steps_per_epoch(epoch: _Epoch) -> Setting:
+    if epoch.fraction is None:
+        return Setting(
+            round(epoch.steps, 1 if epoch.steps < 100 else None), "estimate", "from the epoch counter"
+        )
+    value = int(epoch.fraction) if epoch.fraction.denominator == 1 else round(epoch.steps, 7)
+    return Setting(value, "exact", "from the epoch counter")
 
 
 def _epoch_length(run: Run) -> _Epoch | None:
@@ -76,10 +76,12 @@ def _epoch_length(run: Run) -> _Epoch | None:
         inside = [(step, epoch) for step, epoch in [*unrounded, *exact_rows] if epoch % 1]
         if fraction := _exact_length(inside, points):
             return _Epoch(float(fraction), fraction)
-    late = unrounded[-1:] or list(zip(series.steps[-5:].tolist(), series.values[-5:].tolist(), strict=True))
-    if not late or (not unrounded and late[-1][1] < 0.1):
+    if unrounded:
+        return _Epoch(unrounded[-1][0] / unrounded[-1][1])
+    if not len(series) or series.values[-1] < 0.1:
         return None
-    return _Epoch(median(np.array([step / epoch for step, epoch in late])))
+    # Over many rows, the rounding of each averages out.
+    return _Epoch(float((series.steps * series.values).sum() / (series.values**2).sum()))
 
 
 def _exact_length(inside: list[tuple[int, float]], points: list[tuple[int, float]]) -> Fraction | None:
@@ -132,17 +134,19 @@ def _effective_batch(run: Run, epoch: _Epoch | None) -> tuple[Setting | None, Se
     counted = (
         planned if abs(planned / runtime - steps) <= _SPEED_ROUNDING + relative * steps else steps * runtime
     )
-    if not counted >= 1:
+    if not 1 <= counted < 1e16 or (counted != planned and steps < _SPEED_ROUNDING):
         return None, None
     per_step = samples * runtime / counted
     doubt = per_step * (
         _SPEED_ROUNDING / samples + relative + (0 if counted == planned else _SPEED_ROUNDING / steps)
     )
+    if not doubt < per_step < 1e9:
+        return None, None
     epochs = _planned_epochs(run, epoch)
     sizes = _batch_sizes(per_step, doubt, run, epoch, epochs)
     if not sizes:
         return None, None
-    why = f"the closing speeds give {number(per_step, 4)} samples per step"
+    why = f"speeds give {number(per_step, 4)} a step"
     alone = (
         len(sizes) == 1
         and abs(sizes[0] - per_step) <= doubt < 0.5
@@ -155,7 +159,7 @@ def _effective_batch(run: Run, epoch: _Epoch | None) -> tuple[Setting | None, Se
     # If max_steps was set to whole epochs, the speeds count full batches and say nothing of the last.
     full = abs(sizes[0] - per_step) <= doubt
     return batch, Setting(
-        round(size), "likely" if error < 0.5 and not full else "estimate", "planned samples over epochs"
+        round(size), "likely" if error < 0.5 and not full else "estimate", "planned samples / epochs"
     )
 
 
@@ -194,13 +198,9 @@ def _accumulation(micro: int | None, batch: Setting | None, epoch: _Epoch | None
     if micro and batch and batch.value % micro == 0:
         most = batch.value // micro
         if most == least:
-            return Setting(least, batch.certainty, "batch / per-device batch, and the epoch counter agrees")
+            return Setting(least, batch.certainty, "batch / per-device batch")
         if least <= 2 or most % least:
-            return Setting(
-                most, "estimate", "if one device was used; the log shows only accumulation x devices"
-            )
+            return Setting(most, "estimate", "if it ran on one device")
     if epoch and epoch.fraction and least > 1:
-        return Setting(
-            least, "likely", f"or a multiple: an epoch is {epoch.fraction.numerator}/{least} steps"
-        )
+        return Setting(least, "likely", f"or a multiple: {epoch.fraction.numerator}/{least} steps an epoch")
     return None

@@ -149,7 +149,7 @@ def _grpo_beta(run: Run) -> Setting | None:
     if 0 < low <= high < 1.5 * low:
         beta = _typed((low + high) / 2, (high - low) / 2)
         exact = high - low < 0.005 * beta and len(kl) > 5
-        return Setting(beta, "exact" if exact else "likely", f"loss is {beta:g} x kl in all {len(kl):,} rows")
+        return Setting(beta, "exact" if exact else "likely", f"loss = {beta:g} x kl in every row")
     # Averaging over tokens adds a term of mean zero, which leaves only a noisy estimate.
     ratios = (loss / kl)[kl >= median(kl)]
     beta = median(ratios)
@@ -183,7 +183,7 @@ def _weights(run: Run, *extra: str) -> tuple[list[str], Floats, bool] | None:
             if np.abs(parts @ trial - reward).max() <= bound and (
                 unique or (trial == 1).all() or singular[-1] > 30 * bound
             ):
-                return keys, trial, bool(unique and bound == slack)
+                return keys, trial.astype(float), bool(unique and bound == slack)
     return None
 
 
@@ -192,7 +192,7 @@ def _reward_weights(run: Run) -> Setting | None:
         return None
     keys, weights, unique = found
     names = [key.removeprefix("rewards/").removesuffix("/mean") for key in keys]
-    why = "reward is this sum of its components in every row"
+    why = "they sum to reward in every row"
     if silent := len(reward_components(run)) - len(names):
         why += f"; {silent} that always paid 0 could have any weight"
     # TRL 0.27 to 0.29 logged the unweighted sum, whatever the weights.

@@ -6,7 +6,7 @@ import numpy as np
 
 from runlore.recover.rate import RateHistory
 from runlore.report import Event
-from runlore.run import Run
+from runlore.run import Run, Series
 from runlore.words import number
 
 _MOST_RESUMES = 200
@@ -38,13 +38,13 @@ def _clues(run: Run, rates: RateHistory) -> Iterator[tuple[int, str]]:
         series = run[name].finite
         if name == "epoch" and "loss" in run:
             steps = run["loss"].steps
-            series = type(series)(steps, series.at(steps)).finite
+            series = Series(steps, series.at(steps)).finite
         before, after = series.values[:-1], series.values[1:]
         # Under accumulation the epoch can slip back a little at an epoch's end.
         drops = np.flatnonzero(
             after < before - np.minimum(0.3 * before, 0.1 if name == "epoch" else np.inf) - 1e-300
         )
-        for row in drops if len(drops) <= max(3, len(series) // 10) else ():
+        for row in drops.tolist() if len(drops) <= max(3, len(series) // 10) else ():
             yield _checkpoint_between(run, *series.span(row, row + 1)), why
     for change in rates.changes:
         save = run.state.save_steps
@@ -88,10 +88,10 @@ def launch_start(run: Run) -> int | None:
         run.state.save_steps,
         round(summary["step"] / summary["epoch"]) if summary.get("epoch", 0) > 1 else None,
     ):
-        if grid and grid >= 5 * loss.interval / 2 and (saved := round(start / grid) * grid) > 0:
-            if (
-                abs(np.interp(saved, starts, remaining) - claimed) <= doubt + 0.005 * claimed
-                and saved < summary["step"]
-            ):
-                return saved
+        saved = round(start / grid) * grid if grid and grid >= 2.5 * loss.interval else 0
+        if (
+            0 < saved < summary["step"]
+            and abs(np.interp(saved, starts, remaining) - claimed) <= doubt + 0.005 * claimed
+        ):
+            return saved
     return None

@@ -93,9 +93,9 @@ def join(run: Run, recipe: Recipe, stated: dict[str, Given]) -> tuple[Recipe, li
             agrees = "; the log agrees" if logged and _same(name, logged.value, given.value) else ""
             joined[name] = Setting(given.value, "given", f"in {given.file}{agrees}")
     if refuted and not any(item.setting in _SCHEDULE_KEYS for item in disagreements):
-        name = stated["lr_scheduler_type"]
+        kind = stated["lr_scheduler_type"]
         disagreements.append(
-            Disagreement("lr_scheduler_type", name.value, "other rates than it gives", name.file)
+            Disagreement("lr_scheduler_type", kind.value, "other rates than it gives", kind.file)
         )
     return joined, disagreements
 

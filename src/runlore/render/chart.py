@@ -43,13 +43,19 @@ def plot(
     mark_columns, mark_levels = _column_means(canvas, marks.finite, 1)
     everything = np.concatenate([levels, mark_levels, [0.0] * (from_zero or not len(levels))])
     low, high = float(everything.min()), float(everything.max())
+    if not from_zero and len(columns) > 20:
+        # A steep opening would flatten all that follows, so it may run off the top.
+        rest = np.append(
+            levels[columns > 0.06 * canvas.width * across], mark_levels[mark_columns > 0.06 * canvas.width]
+        )
+        high = min(high, low + 1.3 * (float(rest.max()) - low)) if len(rest) and rest.max() > low else high
     logarithmic = low > 0 and high > _LOG_SCALE_RATIO * low
 
     def rows(values: Floats, count: int) -> Floats:
         if high == low:
             return np.full(len(values), count // 2, float)
         share = np.log(high / values) / np.log(high / low) if logarithmic else (high - values) / (high - low)
-        return np.nan_to_num(share) * (count - 1)
+        return np.maximum(np.nan_to_num(share) * (count - 1), -1)
 
     dots = _line(columns, rows(levels, height * down), height * down, canvas.width * across)
     if canvas.unicode:
@@ -60,13 +66,15 @@ def plot(
     for column, row in zip(
         mark_columns.tolist(), rows(mark_levels, height * down).round().tolist(), strict=True
     ):
-        cells[int(row) // down][column] = "o"
+        cells[max(int(row), 0) // down][column] = "o" if row >= 0 else "^"
     for column in set(canvas.columns(series.steps[~np.isfinite(series.values)], 1).tolist()):
         cells[0][column] = "x"
     labels = {height // 2: number(low)} if high == low else {0: number(high), height - 1: number(low)}
     tick, wall = ("\u2524", "\u2502") if canvas.unicode else ("|", "|")
     return [
-        f"{labels.get(index, ''):>{LABEL_WIDTH - 1}} {tick if index in labels else wall}{''.join(row)}".rstrip()
+        (
+            f"{labels.get(index, ''):>{LABEL_WIDTH - 1}} {tick if index in labels else wall}{''.join(row)}"
+        ).rstrip()
         for index, row in enumerate(cells)
     ], logarithmic
 
@@ -85,5 +93,5 @@ def _line(columns: Ints, rows: Floats, height: int, width: int) -> np.ndarray:
         path = np.interp(every, columns, rows).round().astype(int).tolist()
         for column, row, before in zip(every.tolist(), path, [path[0], *path], strict=False):
             # Reach back towards the previous column, so that a steep line has no gaps.
-            dots[min(row, before + 1) : max(row, before - 1) + 1, column] = True
+            dots[max(0, min(row, before + 1)) : max(row, before - 1) + 1, column] = True
     return dots

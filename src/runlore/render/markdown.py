@@ -60,7 +60,8 @@ def _finding(report: Report, finding: Finding) -> list[str]:
         return [f"  - Effect, `{finding.rule}`: {inline(finding.message)}"]
     place = parts.place(report, finding)
     return [
-        f"- **{finding.severity}** `{finding.rule}`{f' ({place})' if place else ''}: {inline(finding.message)}",
+        f"- **{finding.severity}** `{finding.rule}`{f' ({place})' if place else ''}: "
+        f"{inline(finding.message)}",
         *(
             f"  - {'Likely' if rank == 0 else 'Or'}: {inline(cause)}"
             for rank, cause in enumerate(finding.causes)

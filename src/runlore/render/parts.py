@@ -74,7 +74,8 @@ def recipe_rows(report: Report, everything: bool) -> list[tuple[str, str, str, s
 
 def disagreements(report: Report) -> list[str]:
     return [
-        f"{item.file} has {item.setting}={value_text(item.given)}, but the log shows {value_text(item.logged)}."
+        f"{item.file} has {item.setting}={value_text(item.given)}, "
+        f"but the log shows {value_text(item.logged)}."
         for item in report.disagreements
     ]
 

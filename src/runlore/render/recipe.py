@@ -104,7 +104,8 @@ def _runnable(recipe: Recipe) -> tuple[Recipe, list[str]]:
         )
         params = recipe.pop("lr_scheduler_kwargs", None)
         remarks.append(
-            f"For the very same rates, give DeepSpeed a scheduler of type {kind}{f' with {params.value}' if params else ''}."
+            "For the very same rates, "
+            f"give DeepSpeed a scheduler of type {kind}{f' with {params.value}' if params else ''}."
         )
     elif kind in ("reduce_lr_on_plateau", "greedy"):
         recipe.setdefault(
@@ -119,7 +120,8 @@ def _runnable(recipe: Recipe) -> tuple[Recipe, list[str]]:
         recipe.pop("schedule_steps", None)
     elif "max_steps" in values and "schedule_steps" in values:
         remarks.append(
-            f"The logged schedule was {values['schedule_steps']} steps long; these arguments give it all {values['max_steps']}."
+            f"The logged schedule was {values['schedule_steps']} steps long; "
+            f"these arguments give it all {values['max_steps']}."
         )
     elif "schedule_steps" in values:
         recipe["max_steps"] = recipe.pop("schedule_steps")

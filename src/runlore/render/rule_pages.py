@@ -4,7 +4,7 @@ from runlore.rules import EVERY_OBJECTIVE, Rule
 from runlore.words import listing
 
 _UNSEEN = (
-    "No real log with this fault was at hand. The rule is tested on synthetic logs only, "
+    "No real log known to have this fault was at hand. The rule is tested on synthetic ones, "
     "so it alarms only on strong evidence."
 )
 
@@ -45,13 +45,16 @@ def index_markdown(rules: list[Rule]) -> str:
         f"| [{r.name}]({r.name}.md) | {r.page.summary} | {applies_to(r)} | {'yes' if r.seen else 'no'} |"
         for r in rules
     ]
-    return "\n".join([
-        "# Rules",
-        "",
-        "`python scripts/write_rule_docs.py` writes these pages from the rules' source, and `runlore rules NAME` shows them.",
-        "",
-        "| Rule | Fault | Objectives | Seen in a real log |",
-        "|---|---|---|---|",
-        *rows,
-        "",
-    ])  # fmt: skip
+    return "\n".join(
+        [
+            "# Rules",
+            "",
+            "`python scripts/write_rule_docs.py` writes these pages from the rules' source, "
+            "and `runlore rules NAME` shows them.",
+            "",
+            "| Rule | Fault | Objectives | Seen in a real log |",
+            "|---|---|---|---|",
+            *rows,
+            "",
+        ]
+    )

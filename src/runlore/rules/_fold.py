@@ -8,7 +8,7 @@ from runlore.rules._base import Rule
 
 
 def fold(findings: list[Finding], rules: Mapping[str, Rule], slack: int) -> list[Finding]:
-    """`slack` is how many steps before its cause an effect may seem to begin, since onsets are read off smoothed curves."""
+    """An effect may seem to begin `slack` steps before its cause: onsets are read off smoothed curves."""
     places = {name: place for place, name in enumerate(rules)}
     pending = sorted(_merge_repeats(findings), key=lambda f: (_onset(f), places[f.rule]))
 

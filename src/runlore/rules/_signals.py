@@ -9,7 +9,7 @@ from runlore.recover import Facts
 from runlore.recover.selection import better_direction, evaluation_scores
 from runlore.report import Span
 from runlore.run import Series
-from runlore.stats import Flags, Floats, bin_means, head, mean, noise, tail, trend, true_spans
+from runlore.stats import Flags, Floats, Ints, bin_means, head, mean, noise, tail, trend, true_spans
 
 _MOST_SPANS = 50
 
@@ -20,10 +20,21 @@ def live_loss(facts: Facts) -> Series:
     return loss if loss.values.all() else loss[loss.values != 0]
 
 
+def not_finite_at(series: Series, steps: Ints) -> Flags:
+    """Where the series logs NaN or infinity, as opposed to nothing."""
+    logged: Flags = Series(series.steps, (~np.isfinite(series.values)).astype(float)).at(steps) == 1
+    return logged
+
+
 def steps_covered(facts: Facts, series: Series, first: int = 0, last: int = -1) -> int:
     """Steps that these rows account for. Without steps, each row counts as one."""
     start, end = series.span(first, last)
     return end - start + (series.interval if facts.run.has_steps and len(series) > 1 else 1)
+
+
+def too_soon_to_tell(facts: Facts) -> bool:
+    """Whether so little of a long plan has run that slow progress would not show yet."""
+    return facts.run.last_step < min(0.25 * (facts.progress.planned_steps or 0), 5000)
 
 
 def step_before(series: Series, row: int) -> int:

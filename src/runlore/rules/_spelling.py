@@ -26,7 +26,10 @@ def supervised_term(facts: Facts) -> str:
 def scaled_rate(facts: Facts, factor: float) -> str:
     peak = facts.setting("learning_rate")
     if not peak:
-        return f"a `learning_rate` about {round(max(factor, 1 / factor))} times {'higher' if factor > 1 else 'lower'}"
+        return (
+            f"a `learning_rate` about {round(max(factor, 1 / factor))} times "
+            f"{'higher' if factor > 1 else 'lower'}"
+        )
     return f"`learning_rate={number(peak * factor, 1)}` (it was {number(peak)})"
 
 

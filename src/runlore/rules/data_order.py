@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -31,25 +32,30 @@ def epoch_staircase(facts: Facts, *, min_drop: float = 0.1) -> Iterator[Finding]
     """
     loss = live_loss(facts)
     quarters = np.maximum.accumulate(np.nan_to_num(np.ceil(4 * facts.epochs_at(loss.steps) - 1e-9)))
-    drops = {}
+    drops, ends = {}, 0
     for epoch in range(1, int(min(quarters.max(initial=0) // 4, _MOST_EPOCHS)) + 1):
         edges = quarters.searchsorted(4 * epoch + np.arange(-1, 4))
-        parts = [loss.values[first:end] for first, end in zip(edges, edges[1:], strict=False)]
+        parts = [loss.values[first:end] for first, end in pairwise(edges)]
         if min(map(len, parts[:3])) < 2:
             continue
+        ends += 1
         earlier, before, after, later = (mean(part if len(part) else parts[2]) for part in parts)
         error = noise(loss.values[edges[0] : edges[2]]) * math.sqrt(2 / len(parts[1]))
         if before > 0 and before - after > max(
             min_drop * before, 2 * (earlier - before), 2 * (after - later), 3 * error
         ):
             drops[loss.span(edges[2] - 1, edges[2])] = 1 - after / before
-    if drops:
+    if drops and 3 * len(drops) >= ends:
         advice = "Nothing: eval_loss is the one to judge by."
         if not facts.eval_loss_names:
-            advice = f"Add an `eval_dataset` and {evaluate_by_steps(facts)}: from here on, training loss says little about quality."
+            advice = (
+                f"Add an `eval_dataset` and {evaluate_by_steps(facts)}: from here on, "
+                "training loss says little about quality."
+            )
         yield Finding(
             "note",
-            f"The loss drops by {percent(median(np.array(list(drops.values()))))} at {count(len(drops), 'epoch end')}, as the model "
+            f"The loss drops by {percent(median(np.array(list(drops.values()))))} at "
+            f"{count(len(drops), 'epoch end')}, as the model "
             "meets examples it has seen. That is normal.",
             advice,
             tuple(drops),
@@ -67,7 +73,8 @@ def unshuffled_data(facts: Facts, *, min_shift: float = 0.2, min_score: float = 
     Causes:
     - Sources were concatenated and read in order: the shifts fall where one ends.
     - A stream shuffled only within a small buffer.
-    Fix: Shuffle the joined data beforehand, or interleave the sources (LLaMA-Factory: `mix_strategy: interleave_over`).
+    Fix: Shuffle the joined data beforehand, or interleave the sources (LLaMA-Factory: `mix_strategy:
+    interleave_over`).
     Harmless: A deliberate curriculum, and the regular sawtooth of batches grouped by length.
     """
     loss = live_loss(facts)
@@ -96,7 +103,8 @@ def unshuffled_data(facts: Facts, *, min_shift: float = 0.2, min_score: float = 
         places = listing([f"{step:,}" for step in inside], 4)
         yield Finding(
             "warning" if recurs else "note",
-            f"The loss moves abruptly to a new level at {facts.run.unit}s {places}, by up to {number(max(abs(shifts[s]) for s in inside), 2)}"
+            f"The loss moves abruptly to a new level at {facts.run.unit}s {places}, "
+            f"by up to {number(max(abs(shifts[s]) for s in inside), 2)}"
             + (", at the same points of each epoch." if recurs else "."),
             spans=tuple((step, step) for step in inside),
             evidence={"shifts": [shifts[step] for step in inside], "recurs": recurs},

@@ -61,11 +61,13 @@ def run_ended_early(facts: Facts, *, min_share: float = 0.02) -> Iterator[Findin
             "warning",
             f"The run closed at step {last:,}{of_plan}."
             + (
-                f" The rate was still at {percent(rates[-1] / rates.max())} of its peak, so the model missed the gain of the decay."
+                f" The rate was still at {percent(rates[-1] / rates.max())} of its peak, "
+                "so the model missed the gain of the decay."
                 if undecayed
                 else ""
             ),
-            f"If this length was meant, set `max_steps={last}` so that the rate decays within it; if not, resume.",
+            f"If this length was meant, set `max_steps={last}` so that the rate decays within it; if not, "
+            "resume.",
             ((last, last),),
             evidence,
         )
@@ -112,20 +114,24 @@ def summary_misleading(facts: Facts, *, min_ratio: float = 1.1) -> Iterator[Find
     if not facts.run.summaries:
         raise Unchecked("no train_runtime")
     summary, true_speed = facts.run.summaries[-1], facts.progress.steps_per_second
-    claimed, parts, evidence = summary.get("train_steps_per_second", 0), [], {}
+    claimed, parts = summary.get("train_steps_per_second", 0), []
+    evidence: dict[str, float] = {}
     # Three decimals leave a slow run's speed only roughly known.
     if true_speed and facts.progress.status != "unfinished" and claimed - 0.0005 > min_ratio * true_speed:
         samples = facts.progress.samples_per_second
         parts.append(
-            f"The summary's {number(claimed)} steps/s counts steps that this launch never ran. The true speed is "
-            f"{number(true_speed)} steps/s{f' ({number(samples)} samples/s)' if samples else ''}, {number(claimed / true_speed, 2)} times less."
+            f"The summary's {number(claimed)} steps/s counts steps that this launch never ran. "
+            "The true speed is "
+            f"{number(true_speed)} steps/s{f' ({number(samples)} samples/s)' if samples else ''}, "
+            f"{number(claimed / true_speed, 2)} times less."
         )
         evidence |= {"reported_steps_per_second": claimed, "steps_per_second": true_speed}
     loss = live_loss(facts).values
     if (start := launch_start(facts.run)) and len(loss):
         true_mean = summary["train_loss"] * summary["step"] / (summary["step"] - start)
         parts.append(
-            f"Its train_loss of {number(summary['train_loss'])} is too low: the mean since the resume is {number(true_mean)}, and the last loss {number(mean(tail(loss, 0.02)))}."
+            f"Its train_loss of {number(summary['train_loss'])} is too low: the mean since the resume is "
+            f"{number(true_mean)}, and the last loss {number(mean(tail(loss, 0.02)))}."
         )
         evidence |= {"reported_train_loss": summary["train_loss"], "train_loss": true_mean}
     if parts:

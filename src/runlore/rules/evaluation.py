@@ -78,7 +78,10 @@ def _rise(facts: Facts, name: str, held_out: Series, min_rise: float) -> Finding
     where = f"{facts.at(best)}" + (
         f" (epoch {number(epoch, 2 if epoch < 10 else 3)})" if math.isfinite(epoch) else ""
     )
-    message = f"{name} is lowest at {where}, {number(low)}, and ends {percent(last / low - 1)} higher at {number(last)}, while training loss falls."
+    message = (
+        f"{name} is lowest at {where}, {number(low)}, "
+        f"and ends {percent(last / low - 1)} higher at {number(last)}, while training loss falls."
+    )
     evidence = {"metric": name, "best_step": best, "lowest": low, "last": last, "rise": last / low - 1}
     spans = (held_out.span(row),)
     if better := _still_improving(facts, best):
@@ -126,7 +129,8 @@ def _memorised(facts: Facts) -> Finding | None:
         return None
     return Finding(
         "note",
-        f"After {number(epochs)} epochs the loss is {number(last, 2)}. The model may have memorised its data; "
+        f"After {number(epochs)} epochs the loss is {number(last, 2)}. "
+        "The model may have memorised its data; "
         "with no evaluation, the log cannot tell.",
         f"Add an `eval_dataset` and {evaluate_by_steps(facts)}.",
         evidence={"epochs": epochs, "loss": last},
@@ -179,7 +183,8 @@ def eval_loss_missing(facts: Facts) -> Iterator[Finding]:
         rows = facts.run[timed[0]]
         yield Finding(
             "warning",
-            f"{count(len(rows), 'evaluation')} took {number(float(rows.finite.values.sum()))} s and logged no loss or score.",
+            f"{count(len(rows), 'evaluation')} took {number(float(rows.finite.values.sum()))} s and "
+            "logged no loss or score.",
             evidence={"evaluations": len(rows)},
         )
 
@@ -194,7 +199,8 @@ def eval_frozen(facts: Facts, *, min_evaluations: float = 3) -> Iterator[Finding
     - The weights do not change: training loss is flat too, or repeats each epoch.
     - Evaluation sees stale weights: training loss still falls.
     Fix: Compare two checkpoints' weights, and evaluate one in a fresh process.
-    Harmless: Values rounded for the console or to half precision, a rate near 0, and a repeated last evaluation.
+    Harmless: Values rounded for the console or to half precision, a rate near 0, and a repeated last
+    evaluation.
     """
     rate = facts.run["learning_rate"].finite
     for name, series in _evaluated(facts).items():
@@ -208,7 +214,8 @@ def eval_frozen(facts: Facts, *, min_evaluations: float = 3) -> Iterator[Finding
         if not coarse and not (len(moving) and moving.max() <= 0.05 * rate.values.max()):
             yield Finding(
                 "warning",
-                f"{name} is {value!r} to the last digit at {count(len(series) - onset, 'evaluation')} from {facts.at(series.steps[onset])} on.",
+                f"{name} is {value!r} to the last digit at {count(len(series) - onset, 'evaluation')} "
+                f"from {facts.at(series.steps[onset])} on.",
                 spans=(series.span(onset),),
                 evidence={"metric": name, "value": value},
             )
@@ -223,16 +230,19 @@ def best_checkpoint_lost(facts: Facts, *, min_gap: float = 0.05) -> Iterator[Fin
     evaluation is `min_gap` better than the tracked best (or, untracked, the last) and its step was not
     saved: a warning if the folder shows that, and otherwise a note.
     Causes:
-    - `greater_is_better` is true by default for any name not ending in "loss", so WER and perplexity are inverted.
+    - `greater_is_better` is true by default for any name not ending in "loss", so WER and perplexity are
+      inverted.
     - Saves and evaluations are out of step, or `save_total_limit` deleted the best.
     - The best is not tracked unless asked for.
-    Fix: Set `load_best_model_at_end=True` and `metric_for_best_model`, with `save_steps` equal to `eval_steps`.
+    Fix: Set `load_best_model_at_end=True` and `metric_for_best_model`, with `save_steps` equal to
+    `eval_steps`.
     Harmless: A run whose last evaluation is its best, or that selects on another metric.
     """
     chosen, state = facts.recipe.get("metric_for_best_model"), facts.run.state
     name = str(chosen.value) if chosen else next(iter(_evaluated(facts)))
     series, sign = facts.run[name].finite, better_direction(name)
-    if not sign or len(series) < 2 or (state.best_metric is not None and not chosen):
+    # With a task metric at hand, nobody need be choosing by the loss.
+    if not sign or len(series) < 2 or (not chosen and (state.best_metric is not None or task_scores(facts))):
         return
     row = int((sign * series.values).argmax())
     best, step = float(series.values[row]), int(series.steps[row])
@@ -243,21 +253,28 @@ def best_checkpoint_lost(facts: Facts, *, min_gap: float = 0.05) -> Iterator[Fin
     if state.best_metric is not None and len(series) > 2 and sign * kept == (sign * series.values).min():
         yield Finding(
             "warning",
-            f"best_metric is {number(kept)}, the worst {name} of the run; the best is {number(best)} at {facts.at(step)}.",
-            f"Set `greater_is_better={sign > 0}`. If `load_best_model_at_end` was on, the final model is the worst one.",
+            f"best_metric is {number(kept)}, the worst {name} of the run; "
+            f"the best is {number(best)} at {facts.at(step)}.",
+            f"Set `greater_is_better={sign > 0}`. If `load_best_model_at_end` was on, "
+            "the final model is the worst one.",
             evidence=evidence,
         )
     elif facts.run.checkpoints is not None and step not in facts.run.checkpoints:
-        message = f"{name} is best at {facts.at(step)} ({number(best)} against {number(kept)}), and no checkpoint of that step is there."
+        message = (
+            f"{name} is best at {facts.at(step)} ({number(best)} against {number(kept)}), "
+            "and no checkpoint of that step is there."
+        )
         yield Finding(
             "warning",
             message,
-            spans=((step, step),),
             evidence=evidence,
             causes=best_checkpoint_lost.page.causes[1:],
         )
     elif state.best_metric is not None or (
         facts.run.checkpoints is None and state.save_steps and step % state.save_steps
     ):
-        message = f"{name} is best at {facts.at(step)} ({number(best)} against {number(kept)}), which may not have been saved."
-        yield Finding("note", message, spans=((step, step),), evidence=evidence)
+        message = (
+            f"{name} is best at {facts.at(step)} ({number(best)} against {number(kept)}), "
+            "which may not have been saved."
+        )
+        yield Finding("note", message, evidence=evidence)

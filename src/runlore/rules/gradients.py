@@ -77,7 +77,8 @@ def _growth(facts: Facts, norm: Series, min_growth: float) -> Finding | None:
         return None
     return Finding(
         "warning",
-        f"The usual grad_norm grows from {number(earlier)} to {number(median(late.values))} by {facts.at(late.steps[0])}, "
+        f"The usual grad_norm grows from {number(earlier)} to {number(median(late.values))} by "
+        f"{facts.at(late.steps[0])}, "
         "and results get worse with it.",
         f"Go on from before the growth with {scaled_rate(facts, 1 / 3)}.",
         (late.span(),),

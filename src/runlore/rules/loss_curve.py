@@ -9,11 +9,19 @@ import numpy as np
 from runlore.recover import Facts
 from runlore.report import Finding
 from runlore.rules._base import DESCENDING, Unchecked, require_rows, rule
-from runlore.rules._signals import evaluation_improves, live_loss, mean_error, shift, step_before
+from runlore.rules._signals import (
+    evaluation_improves,
+    live_loss,
+    mean_error,
+    shift,
+    step_before,
+    too_soon_to_tell,
+)
 from runlore.rules._spelling import scaled_rate, warmup_share
 from runlore.run import Series
 from runlore.stats import (
     Floats,
+    bin_means,
     final_stretch,
     head,
     mean,
@@ -48,28 +56,16 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     """
     loss = live_loss(facts)
     require_rows(len(loss), 5, "loss")
-    window = max(3, len(loss) // 20) | 1
-    smooth = running_median(loss.values, window)
-    low, end = float(smooth.min()), float(smooth[-1])
-    start = median(head(loss.values, 0.01, 3))
-    scatter = max(noise(loss.values), noise(tail(loss.values, 0.25, 8)))
-    beyond_noise = end - low > min_score * 1.25 * scatter / math.sqrt(min(window, 25))
-    # A loss near zero can triple without meaning anything, so the rise is weighed against the whole descent.
-    climbed = end > min_ratio * low and end - low > 0.2 * (start - low)
-    if (
-        low <= 0
-        or not beyond_noise
-        or not (climbed or (end > 1.2 * max(start, smooth[0]) and len(loss) >= 20))
-    ):
+    climb = _climb_from_start(loss.values, min_ratio, min_score) or _climb(loss.values, min_ratio, min_score)
+    if not climb:
         return
-    onset = min(final_stretch(smooth > low + 0.15 * (end - low)), len(loss) - 1)
-    onset -= onset > 0 and loss.values[onset - 1] > low + 0.5 * (end - low)
-    last_good = step_before(loss, onset)
-    if evaluation_improves(facts, last_good):
+    onset, low, end = climb.onset, climb.low, climb.end
+    last_good, best = step_before(loss, onset), int(loss.steps[climb.low_row])
+    # Held-out loss also improves on the way back from a blow-up, which does not excuse the blow-up.
+    if evaluation_improves(facts, last_good) and loss.values[onset:].max() < 3 * end:
         return
-    best = int(loss.steps[smooth.argmin()])
     yield Finding(
-        "error" if climbed else "warning",
+        "error" if end > min_ratio * low else "warning",
         f"The loss climbs from {facts.at(loss.steps[onset])} on and ends at {number(end)}, "
         f"{number(end / low, 2)} times its level of {number(low)} at {facts.at(best)}.",
         f"Restart from before the climb with {scaled_rate(facts, 1 / 5)}"
@@ -81,6 +77,44 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
 
 
 @dataclass(frozen=True)
+class _Climb:
+    onset: int
+    low_row: int
+    low: float
+    end: float
+
+
+def _climb(values: Floats, min_ratio: float, min_score: float) -> _Climb | None:
+    window = max(3, len(values) // 20) | 1
+    smooth = running_median(values, window)
+    low, end = float(smooth.min()), float(smooth[-1])
+    start = median(head(values, 0.01, 3))
+    scatter = max(noise(values), noise(tail(values, 0.25, 8)))
+    beyond_noise = end - low > min_score * 1.25 * scatter / math.sqrt(min(window, 25))
+    # A loss near zero can triple and mean nothing, so the rise is weighed against the whole descent.
+    climbed = end > min_ratio * low and end - low > 0.2 * (start - low)
+    above_start = end > 1.2 * max(start, smooth[0]) and len(values) >= 20
+    if low <= 0 or not beyond_noise or not (climbed or above_start):
+        return None
+    onset = min(final_stretch(smooth > low + 0.15 * (end - low)), len(values) - 1)
+    onset -= bool(onset > 0 and values[onset - 1] > low + 0.5 * (end - low))
+    return _Climb(onset, int(smooth.argmin()), low, end)
+
+
+def _climb_from_start(values: Floats, min_ratio: float, min_score: float) -> _Climb | None:
+    """A blow-up in the first few steps, which smoothing would take for the starting level."""
+    start, end = float(values[:4].max()), median(tail(values, 0.1))
+    if (
+        len(values) < 100
+        or values.min() <= 0
+        or math.log(end / start) < max(math.log(min_ratio), min_score * noise(np.log(values)) / 2)
+    ):
+        return None
+    onset = final_stretch(running_median(values, 5) > start)
+    return _Climb(max(onset, 4), 0, mean(values[:4]), end) if onset < len(values) // 20 else None
+
+
+@dataclass(frozen=True)
 class _Spike:
     first: int
     last: int
@@ -89,27 +123,26 @@ class _Spike:
     recovered: bool
 
 
-@rule(DESCENDING, needs=["loss"], explains=_BLOW_UP_EFFECTS, seen=True)
+@rule(DESCENDING, needs=["loss"], explains=("divergence", *_BLOW_UP_EFFECTS), seen=True)
 def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) -> Iterator[Finding]:
     """The loss jumped far above its recent level.
 
     Signature: A row lies `min_score` robust deviations and `min_ratio` times above the median of the rows
-    before it. It is a warning if the loss doubled and took 5 rows or 100 steps to come back, and otherwise a note.
+    before it. It is a warning if the loss doubled and took 5 rows or 100 steps to come back, and otherwise a
+    note.
     Causes:
     - A rate near the limit: spikes have a slow tail, and `grad_norm` surges with them.
     - A bad stretch of data: the spike comes at the same place in each epoch, or moves with the seed.
     Fix: If spikes recur, restart from before the first with a lower `learning_rate` or another `data_seed`.
-    Harmless: One hard batch with no tail, the noise of a tiny batch, a regular sawtooth and the first few rows.
+    Harmless: One hard batch with no tail, the noise of a tiny batch, a regular sawtooth and the first few
+    rows.
     """
     loss = live_loss(facts)
     require_rows(len(loss), 8, "loss")
     if loss.values.min() <= 0:
         raise Unchecked("the loss takes negative values")
     spikes = _spikes(loss.values, min_score, min_ratio)
-    # A climb that never ends is divergence.
-    spikes = [
-        spike for spike in spikes if spike.recovered or spike.last - spike.first < max(5, len(loss) // 20)
-    ]
+
     lasting = [spike for spike in spikes if _lasts(spike, loss, facts)]
     shown = lasting or [spike for spike in spikes if spike.peak > 2 * spike.level]
     if not shown or (not lasting and len(shown) > 3 + len(loss) // 200):
@@ -121,7 +154,8 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     others = f" It is the worst of {len(shown):,} spikes." if len(shown) > 1 else ""
     yield Finding(
         "warning" if lasting else "note",
-        f"The loss jumped from {number(worst.level)} to {number(worst.peak)} at {facts.at(first)} and {ending}.{others}",
+        f"The loss jumped from {number(worst.level)} to {number(worst.peak)} at {facts.at(first)} and "
+        f"{ending}.{others}",
         f"Restart from before the first spike with {scaled_rate(facts, 1 / 3)}."
         if lasting
         else "Nothing, unless spikes grow more frequent.",
@@ -142,7 +176,8 @@ def _spikes(values: Floats, min_score: float, min_ratio: float) -> list[_Spike]:
     high[:4] = False
     if not high.any():
         return []
-    # Noise grows with the loss, so it is measured on the logarithm; a spike must also show on the plain curve.
+    # Noise grows with the loss, so it is measured on the logarithm; a spike must also show on the plain
+    # curve.
     logs = np.log(values)
     scatter, visible = noise(logs), 0.15 * median(values[:5])
     rows = np.flatnonzero(
@@ -155,7 +190,15 @@ def _spikes(values: Floats, min_score: float, min_ratio: float) -> list[_Spike]:
         first, level = int(rows[0]), float(levels[rows[0]])
         local = max(scatter, noise(logs[max(0, first - _BASELINE_ROWS) : first]))
         rows = rows[1:]
-        back = values[first:] < level * max(1.15, math.exp(min(local, 50)))
+        later = values[first:]
+        slack = np.maximum(
+            level * max(0.15, math.expm1(min(local, 50))), 0.05 * (np.maximum.accumulate(later) - level)
+        )
+        back = later < level + slack
+        # A climb that never ends is divergence.
+        if not back.any() and len(later) > max(5, len(values) // 20):
+            rows = rows[rows > first + _BASELINE_ROWS]
+            continue
         last = first + (int(back.argmax()) if back.any() else len(back)) - 1
         peak = float(values[first : last + 1].max(initial=level))
         if math.log(peak / level) > min_score * local and peak > values[:first][-_BASELINE_ROWS:].max():
@@ -179,7 +222,8 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Iterator[Finding]:
 
     Signature: After warmup and 20 rows, the last fifth of the loss is within `min_fall` of the first fifth
     and of the very first rows, and the noise is too small to hide a fall twice that. It is only a note
-    where the first row averages over 20 steps, since a quick start would not show.
+    where the first row averages over 20 steps, since a quick start would not show, or where the fall is
+    real and half that large, or in the first quarter of the plan.
     Causes:
     - Too low a rate, such as a full-tuning rate on LoRA: ten times more moves the loss.
     - Weights held in bf16 with no fp32 copy, which loses small updates.
@@ -191,7 +235,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Iterator[Finding]:
     if not facts.from_start:
         raise Unchecked("the log lacks the start of the run")
     require_rows(len(loss.between(facts.warmup_end)), 20, "loss after warmup")
-    change, planned = shift(loss.values), facts.run.state.max_steps or 0
+    change = shift(loss.values)
     allowed = min_fall * abs(change.early)
     starts = {max(1, len(loss) // part) for part in (10, 25, 100, 1000, len(loss))}
     best_start = max(mean(loss.values[:rows]) - 2 * mean_error(loss.values, rows) for rows in starts)
@@ -199,19 +243,20 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Iterator[Finding]:
         max(change.early, best_start) - change.late < allowed
         and 2 * change.error - change.change < 2 * allowed
     )
-    too_soon = loss.steps[-1] < (50 if facts.run.has_steps else 20) or loss.steps[-1] < min(
-        0.1 * planned, 1000
-    )
-    if not flat or too_soon or change.late < 0.1 or evaluation_improves(facts):
+    too_soon = loss.steps[-1] < (50 if facts.run.has_steps else 20)
+    learnt_once = bin_means(loss.values, 10).min() < 0.9 * change.early - 4 * change.error
+    if not flat or too_soon or learnt_once or change.late < 0.1 or evaluation_improves(facts):
         return
+    creeping = change.fell() and change.change < -allowed / 2
     # A preference loss starts at a known value, so no quick start can hide.
     hidden = (loss.steps[0] > 20 or not facts.run.has_steps) and not (
         facts.objective != "supervised" and change.late > 0.68
     )
     yield Finding(
-        "note" if hidden else "warning",
+        "note" if hidden or creeping or too_soon_to_tell(facts) else "warning",
         f"The loss is {number(change.early)} over the first fifth and {number(change.late)} over the last "
-        f"({percent(abs(change.change / change.early)) if change.early else 'not'} {'higher' if change.change > 0 else 'lower'})."
+        f"({percent(abs(change.change / change.early)) if change.early else 'not'} "
+        f"{'higher' if change.change > 0 else 'lower'})."
         + (" A quick early fall could hide in the first row." if hidden else ""),
         f"Try {scaled_rate(facts, 10)}, and keep the trainable weights in fp32.",
         (loss.span(),),

@@ -1,7 +1,7 @@
 """Faults that show in the size of the loss: too high, too low, or that of a guess."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -33,10 +33,12 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Iter
     accuracy. Releases before 4.46 do not have the fault.
     Causes:
     - transformers 4.46 or 4.47, which scale some models' losses wrongly.
-    - A model or `compute_loss` that accepts `num_items_in_batch` and ignores it: the gap vanishes at accumulation 1.
+    - A model or `compute_loss` that accepts `num_items_in_batch` and ignores it: the gap vanishes at
+      accumulation 1.
     Fix: Upgrade transformers, and divide a custom loss by `num_items_in_batch` or set
     `trainer.model_accepts_loss_kwargs = False`. The model usually still converges, but clipping bites harder.
-    Harmless: A summed loss such as CTC, where `eval_loss` is as large, and the smaller gap that dropout leaves.
+    Harmless: A summed loss such as CTC, where `eval_loss` is as large, and the smaller gap that dropout
+    leaves.
     """
     loss, steps = live_loss(facts), facts.recipe.get("gradient_accumulation_steps")
     if (
@@ -57,11 +59,15 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Iter
             doubled or (factor >= min_ratio and ratios.min() > 0.6 * factor and median(loss.values) > 0.1)
         ):
             return
-        sign = f"Training loss is about {number(factor, 2)} times the eval_loss beside it, at {count(len(ratios), 'evaluation')}"
+        sign = (
+            f"Training loss is about {number(factor, 2)} times the eval_loss beside it, "
+            f"at {count(len(ratios), 'evaluation')}"
+        )
     elif multiple := _multiple_of_ln2(facts, loss):
         factor, sign = (
             multiple,
-            f"The loss starts at {number(loss.values[0], 4)}, {multiple} times the 0.693 of an untrained pair",
+            f"The loss starts at {number(loss.values[0], 4)}, "
+            f"{multiple} times the 0.693 of an untrained pair",
         )
     elif len(per_miss) >= 3 and median(per_miss) > _MOST_LOSS_PER_MISS and median(loss.values) > 2:
         factor, sign = (
@@ -111,7 +117,8 @@ def initial_loss_too_high(facts: Facts, *, min_loss: float = 5) -> Iterator[Find
     - Labels shifted twice, or padding counted as labels: decode one batch.
     - A missing BOS token or the wrong chat template: the base model's own loss on that text is as high.
     - New tokens whose embeddings are untrained: it falls quickly.
-    Fix: Decode a batch. Pass `labels=input_ids` unshifted with padding at -100, and use the model's own template.
+    Fix: Decode a batch. Pass `labels=input_ids` unshifted with padding at -100, and use the model's own
+    template.
     Harmless: Training from scratch, which starts at the logarithm of the vocabulary size, with no accuracy.
     """
     loss = live_loss(facts)
@@ -127,7 +134,8 @@ def initial_loss_too_high(facts: Facts, *, min_loss: float = 5) -> Iterator[Find
         stays = last > min_loss and loss.steps[-1] >= max(100, facts.warmup_end)
         yield Finding(
             "warning" if stays else "note",
-            f"The loss starts at {number(first)}, where a pretrained model gives 0.5 to 3, and is {number(last)} at the end.",
+            f"The loss starts at {number(first)}, where a pretrained model gives 0.5 to 3, "
+            f"and is {number(last)} at the end.",
             spans=(loss.span(0, -1 if stays else 0),),
             evidence={"first": first, "last": last},
         )
@@ -165,7 +173,8 @@ def uniform_output(facts: Facts, *, within: float = 0.01) -> Iterator[Finding]:
     ):
         yield Finding(
             "error",
-            f"The loss stays at {number(level, 4)} from {facts.at(stuck.steps[0])} on, which is a blind guess "
+            f"The loss stays at {number(level, 4)} from {facts.at(stuck.steps[0])} on, "
+            "which is a blind guess "
             f"among about {size:,} tokens.",
             spans=(stuck.span(),),
             evidence={"loss": level, "vocabulary": size},
@@ -173,7 +182,7 @@ def uniform_output(facts: Facts, *, within: float = 0.01) -> Iterator[Finding]:
         )
 
 
-@rule(SUPERVISED, explains=["not-learning", "best-checkpoint-lost", "overfitting"], seen=True)
+@rule(SUPERVISED, explains=["not-learning", "best-checkpoint-lost", "overfitting"], seen=False)
 def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Iterator[Finding]:
     """The model gives one answer to everything.
 
@@ -202,9 +211,11 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Iterator
         if blank(float(score.values[-1]), float(score.values.max()), median(loss)):
             yield Finding(
                 "error",
-                f"{name} is exactly {number(score.values[-1], 4)} at {count(len(score) - onset, 'evaluation')} from "
+                f"{name} is exactly {number(score.values[-1], 4)} at "
+                f"{count(len(score) - onset, 'evaluation')} from "
                 f"{facts.at(score.steps[onset])} on, and the loss is flat at {number(median(loss))}.",
-                f"Try {scaled_rate(facts, 1 / 4)} with a tenth of the run as warmup, and check a few labels by eye.",
+                f"Try {scaled_rate(facts, 1 / 4)} with a tenth of the run as warmup, "
+                "and check a few labels by eye.",
                 (score.span(onset),),
                 {"metric": name, "value": score.values[-1], "loss": median(loss)},
                 last_good_step=step_before(score, onset),
@@ -221,7 +232,7 @@ def _majority_guess(accuracy: float, best: float, loss: float) -> bool:
 
 
 # Each takes the repeated score, the highest it ever was, and the loss.
-_BLANK_SIGNS = {
+_BLANK_SIGNS: dict[str, Callable[[float, float, float], bool]] = {
     "accuracy": _majority_guess,
     "f1": lambda score, _, __: score == 0,
     "matthews_correlation": lambda score, _, __: score == 0,
@@ -240,7 +251,8 @@ def label_leakage(facts: Facts, *, max_loss: float = 0.05) -> Iterator[Finding]:
     Causes:
     - A broken causal mask: generation is poor despite the loss, and another `attn_implementation` changes it.
     - Duplicated rows, or padding counted as labels: decode a batch.
-    Fix: Generate from a checkpoint. If the text is poor, try `attn_implementation="eager"` and inspect the labels.
+    Fix: Generate from a checkpoint. If the text is poor, try `attn_implementation="eager"` and inspect the
+    labels.
     Harmless: Short, fixed answers, which a model does learn that fast.
     """
     loss = live_loss(facts)
@@ -253,7 +265,8 @@ def label_leakage(facts: Facts, *, max_loss: float = 0.05) -> Iterator[Finding]:
     if epoch < 1 / 3 and accuracy > 0.98:
         yield Finding(
             "warning" if loss.values[0] > 8 else "note",
-            f"The loss is under {number(max_loss)} from {facts.at(loss.steps[onset])}, {percent(epoch)} into the first epoch, "
+            f"The loss is under {number(max_loss)} from {facts.at(loss.steps[onset])}, "
+            f"{percent(epoch)} into the first epoch, "
             f"with token accuracy {number(accuracy)}. Are the answers that easy, or can the model see them?",
             spans=(loss.span(onset),),
             evidence={"epoch": epoch, "token_accuracy": accuracy},

@@ -7,7 +7,7 @@ import numpy as np
 from runlore.recover import Facts
 from runlore.report import Finding
 from runlore.rules._base import DESCENDING, EVERY_OBJECTIVE, GROUPED, SUPERVISED, require_rows, rule
-from runlore.rules._signals import evaluation_improves, improves, shift, spans_of, step_before
+from runlore.rules._signals import evaluation_improves, improves, not_finite_at, shift, spans_of, step_before
 from runlore.rules._spelling import scaled_rate
 from runlore.run import Series
 from runlore.stats import Flags, Floats, final_stretch, mean, median, true_spans
@@ -47,7 +47,9 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Iterator[Fin
         return
     dead = loss[onset:]
     proof = _proof_of_nan(facts, dead)
-    moving = len(set(norms.finite.values[-20:].tolist())) > 1
+    # A loss that really reached zero leaves small gradients that still vary.
+    late, usual = norms.finite.values[-20:], median(facts.run["grad_norm"].finite.values[: max(onset, 1)])
+    converged = len(set(late.tolist())) > 1 and not median(late) > 0.1 * usual
     sudden = (
         onset > 0
         and min(loss.values[onset - 1] * 5, median(loss[max(0, onset - 3) : onset].finite.values))
@@ -57,14 +59,15 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Iterator[Fin
         # A rightly zero loss beside an overflow or two is fp16 finding its scale.
         if not proof or (len(dead) < min_rows and np.isfinite(dead.values).all()):
             return
-    elif not proof and (moving or not sudden or len(dead) < min_rows):
+    elif not proof and (converged or not sudden or len(dead) < min_rows):
         return
     shown = "NaN" if not np.isfinite(dead.values[-1]) else "exactly 0.0"
     before = f", after {number(loss.values[onset - 1])}" if onset else ""
     verdict = f"{proof}: the weights are ruined" if proof else "That is how the Trainer logs NaN"
     yield Finding(
         "error" if len(dead) > 1 else "warning",
-        f"The loss is {shown} from {facts.at(dead.steps[0])} on ({count(len(dead), 'row')}){before}. {verdict}.",
+        f"The loss is {shown} from {facts.at(dead.steps[0])} on ({count(len(dead), 'row')}){before}. "
+        f"{verdict}.",
         f"Restart from before the onset with `bf16=True, fp16=False` and {scaled_rate(facts, 1 / 3)}.",
         (dead.span(),),
         {
@@ -112,7 +115,8 @@ def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float
     - The forward pass overflows, as in a model pretrained in bf16: the loss is 0.0 or huge.
     - Only the gradients overflow, as with 8-bit weights on a V100: the loss looks sane.
     Fix: Set `bf16=True, fp16=False`. Without bf16 hardware, set `fp16=False`.
-    Harmless: A rate of 0 on the first or last row, and up to about 30 early skips while the scaler finds its range.
+    Harmless: A rate of 0 on the first or last row, and up to about 30 early skips while the scaler finds its
+    range.
     """
     series = facts.run[facts.run.first_of("learning_rate", "grad_norm")]
     loss = facts.run["loss"].at(series.steps)
@@ -137,7 +141,8 @@ def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float
     if longest >= max(min_steps, 0.01 * total) or (skipped >= min_steps / 2 and skipped > min_share * total):
         yield Finding(
             "warning",
-            f"The rate lags its schedule by {count(skipped, 'step')}: {percent(skipped / total)} of the run was skipped.",
+            f"The rate lags its schedule by {count(skipped, 'step')}: "
+            f"{percent(skipped / total)} of the run was skipped.",
             spans=((facts.rates.skips[0][0], facts.rates.skips[-1][0]),),
             evidence={"steps": skipped},
         )
@@ -145,9 +150,9 @@ def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float
 
 def _stalled_rows(facts: Facts, series: Series, loss: Floats) -> Flags:
     norm = facts.run["grad_norm"]
-    overflow = Series(norm.steps, 1.0 * ~np.isfinite(norm.values)).at(series.steps) == 1
+    overflow = not_finite_at(norm, series.steps)
     # Had those gradients been applied, the loss would be NaN too.
-    survived = overflow & (loss != 0) & np.isfinite(loss)
+    survived: Flags = overflow & (loss != 0) & np.isfinite(loss)
     if series is norm:
         return survived
     rate = series.values
@@ -173,12 +178,14 @@ def _stalled_rows(facts: Facts, series: Series, loss: Floats) -> Flags:
 def deepspeed_frozen_grad_norm(facts: Facts, *, min_rows: float = 5) -> Iterator[Finding]:
     """DeepSpeed logs one constant in place of a NaN gradient norm.
 
-    Signature: `grad_norm` is one nonzero value, usually 1.0, on the last `min_rows` rows, and the loss is 0.0.
+    Signature: `grad_norm` is one nonzero value, usually 1.0, on the last `min_rows` rows, and the loss is
+    0.0.
     Causes:
     - ZeRO-2 with both `overlap_comm` and `contiguous_gradients` on: it goes away with the first off.
     - Any cause of `nan-shown-as-zero-loss`, if it stays.
     Fix: Restart from before the onset with `"overlap_comm": false` in DeepSpeed's `zero_optimization`.
-    Harmless: A repeated norm beside a loss that moves. It is not clipping at work: the norm is logged before that.
+    Harmless: A repeated norm beside a loss that moves. It is not clipping at work: the norm is logged before
+    that.
     """
     norm = facts.run["grad_norm"]
     frozen = (norm.values == norm.values[-1]) & (facts.run["loss"].at(norm.steps) == 0)
@@ -186,7 +193,8 @@ def deepspeed_frozen_grad_norm(facts: Facts, *, min_rows: float = 5) -> Iterator
     if norm.values[-1] != 0 and np.isfinite(norm.values[-1]) and len(norm) - onset >= max(min_rows, 1):
         yield Finding(
             "error",
-            f"grad_norm is exactly {number(norm.values[-1], 4)} and the loss 0.0 from {facts.at(norm.steps[onset])} on. "
+            f"grad_norm is exactly {number(norm.values[-1], 4)} and the loss 0.0 from "
+            f"{facts.at(norm.steps[onset])} on. "
             "Some DeepSpeed versions log a constant where the norm is NaN.",
             spans=(norm.span(onset),),
             evidence={"grad_norm": norm.values[-1], "rows": len(norm) - onset},
@@ -240,7 +248,8 @@ def all_labels_masked(facts: Facts, *, min_share: float = 0.05) -> Iterator[Find
     if isolated.sum() >= 3 and smallest > _ORDINARY_LOSS / 10:
         yield Finding(
             "warning" if mean(isolated) >= min_share else "note",
-            f"{count(int(isolated.sum()), 'row')} ({percent(mean(isolated))}) show a loss of exactly 0.0 among ordinary ones: "
+            f"{count(int(isolated.sum()), 'row')} ({percent(mean(isolated))}) show a loss of exactly 0.0 "
+            "among ordinary ones: "
             "those batches had no label.",
             spans=spans_of(loss, isolated),
             evidence={"share": mean(isolated)},
@@ -257,7 +266,8 @@ def zero_gradient(facts: Facts, *, min_rows: float = 5) -> Iterator[Finding]:
     - Reentrant gradient checkpointing with frozen inputs: it goes away with checkpointing off.
     - A frozen adapter: `print_trainable_parameters()` shows none.
     - A loss that was detached and then forced to require a gradient.
-    Fix: Set `gradient_checkpointing_kwargs={"use_reentrant": False}`, and load adapters with `is_trainable=True`.
+    Fix: Set `gradient_checkpointing_kwargs={"use_reentrant": False}`, and load adapters with
+    `is_trainable=True`.
     Harmless: A norm of 0 beside a loss that clearly falls, which some DeepSpeed stages log.
     """
     norm = facts.run["grad_norm"]
@@ -286,7 +296,8 @@ def zero_gradient(facts: Facts, *, min_rows: float = 5) -> Iterator[Finding]:
         why = "rewards differ within groups" if facts.is_reinforcement else "the loss is not"
         yield Finding(
             "error",
-            f"grad_norm is exactly 0 from {facts.at(since)} on ({count(rows, 'row')}), though {why}: the weights do not change.",
+            f"grad_norm is exactly 0 from {facts.at(since)} on ({count(rows, 'row')}), though {why}: "
+            "the weights do not change.",
             spans=(norm.span(onset),),
             evidence={"rows": rows},
             last_good_step=step_before(norm, onset) if onset or facts.from_start else None,

@@ -46,7 +46,7 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Iterator[Fin
         cap = float(lengths.values.max())
         if cap < 32 or (cap % 32 and cap % 50):
             return
-        clipped = Series(lengths.steps, 1.0 * (lengths.values >= 0.98 * cap))
+        clipped = Series(lengths.steps, (lengths.values >= 0.98 * cap).astype(float))
     share = mean(tail(clipped.values, 0.5))
     if share <= min_share:
         return
@@ -61,7 +61,8 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Iterator[Fin
         else "warning"
         if len(clipped) > 2 or share > 0.9
         else "note",
-        f"{what}{f' at {cap:,.0f} tokens' if cap else ''} from {facts.at(clipped.steps[onset])} on, so their answers go unseen.",
+        f"{what}{f' at {cap:,.0f} tokens' if cap else ''} from {facts.at(clipped.steps[onset])} on, "
+        "so their answers go unseen.",
         f"Try `max_completion_length={2 * cap:.0f}`, and check that the template's end token is the EOS."
         if cap and not onset
         else "",
@@ -75,9 +76,11 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Iterator[Fin
 def ppo_negative_kl(facts: Facts, *, min_size: float = 1) -> Iterator[Finding]:
     """The KL penalty has turned into a bonus.
 
-    Signature: `objective/kl` is below minus `min_size` for five rows at the end, or ten times as far in the last ones.
+    Signature: `objective/kl` is below minus `min_size` for five rows at the end, or ten times as far in the
+    last ones.
     Causes:
-    - Sampling differs from the policy, through top-k, top-p or a minimum length, and the policy farms the gap.
+    - Sampling differs from the policy, through top-k, top-p or a minimum length, and the policy farms the
+      gap.
     - General instability: `val/ratio` is far from 1.
     Fix: Generate with `top_k=0, top_p=1.0, do_sample=True, min_length=-1`, and lower `learning_rate`.
     Harmless: Brief, slightly negative values: the estimate is noisy.
@@ -88,7 +91,8 @@ def ppo_negative_kl(facts: Facts, *, min_size: float = 1) -> Iterator[Finding]:
     if len(kl) - onset >= 5 or (onset < len(kl) and smooth[-1] < -10 * min_size):
         yield Finding(
             "error" if smooth[-1] < -10 * min_size else "warning",
-            f"objective/kl is negative from {facts.at(kl.steps[onset])} on and reaches {number(kl.values[onset:].min())}: "
+            f"objective/kl is negative from {facts.at(kl.steps[onset])} on and reaches "
+            f"{number(kl.values[onset:].min())}: "
             "the policy is paid for leaving its reference.",
             spans=(kl.span(onset),),
             evidence={"lowest": kl.values[onset:].min()},
@@ -117,7 +121,8 @@ def kl_explosion(facts: Facts, *, min_kl: float = 1, min_ratio: float = 10) -> I
     - Too high a rate or too weak a penalty: the climb is sustained.
     - A few tokens that the reference finds very unlikely, in an exponential estimate: the peaks are lone.
     Fix: Lower `learning_rate`, raise `beta` (PPO: `kl_coef`), and keep `num_iterations=1`.
-    Harmless: Slow growth while the reward rises, large ratios between tiny values, and a NaN `kl` beside a finite loss.
+    Harmless: Slow growth while the reward rises, large ratios between tiny values, and a NaN `kl` beside a
+    finite loss.
     """
     name = facts.run.first_of("kl", "objective/kl")
     series = facts.run[name]
@@ -144,7 +149,8 @@ def kl_explosion(facts: Facts, *, min_kl: float = 1, min_ratio: float = 10) -> I
         "warning" if serious else "note",
         f"{name} reaches {size} at {facts.at(kl.steps[peak])}"
         + (f", against a usual {number(usual[peak])}" if peak else "")
-        + f". It is that far up in {count(int(high.sum()), 'row')}, and {'is still high at the end' if sustained else 'comes back'}.",
+        + f". It is that far up in {count(int(high.sum()), 'row')}, "
+        f"and {'is still high at the end' if sustained else 'comes back'}.",
         f"Try {scaled_rate(facts, 1 / 3)}"
         + (f" and {penalty(facts)}." if sustained else ", and keep `max_grad_norm` on.")
         if serious
@@ -182,7 +188,8 @@ def entropy_collapse(facts: Facts, *, max_entropy: float = 0.1) -> Iterator[Find
         gained = improves(reward.values)
         yield Finding(
             "note" if gained else "warning",
-            f"Entropy falls from {number(early)} to {number(late)}, and from {facts.at(entropy.steps[onset])} on the reward gains nothing"
+            f"Entropy falls from {number(early)} to {number(late)}, "
+            f"and from {facts.at(entropy.steps[onset])} on the reward gains nothing"
             + (" more." if gained else "."),
             spans=(entropy.span(onset),),
             evidence={"early": early, "late": late},
@@ -192,7 +199,8 @@ def entropy_collapse(facts: Facts, *, max_entropy: float = 0.1) -> Iterator[Find
         if shift(reward.between(entropy.steps[smooth.argmin()]).values).fell(4):
             yield Finding(
                 "warning",
-                f"Entropy climbs from {number(smooth.min())} to {number(late)} while the reward falls: samples are turning into noise.",
+                f"Entropy climbs from {number(smooth.min())} to {number(late)} while the reward falls: "
+                "samples are turning into noise.",
                 "Take back any entropy bonus or raised `epsilon_high`, and lower `learning_rate`.",
                 (entropy.span(onset),),
                 {"early": smooth.min(), "late": late},
@@ -211,12 +219,13 @@ def sampler_mismatch(
 ) -> Iterator[Finding]:
     """vLLM samples from another distribution than the trainer scores, so updates are shrunk or dropped.
 
-    Signature: Over the later half, the mean importance ratio is under `min_ratio`, or log-probabilities differ
-    by over `max_difference` per token. Under three steps it is a note.
+    Signature: Over the later half, the mean importance ratio is under `min_ratio`, or log-probabilities
+    differ by over `max_difference` per token. Under three steps it is a note.
     Causes:
     - Small per-token differences add up over a sequence: it worsens as completions grow.
     - Top-p or top-k sampling, or another dtype in the sampler.
-    Fix: Set `vllm_importance_sampling_mode="token_truncate"`, `top_p=1.0` and `top_k=0`, with one dtype on both sides.
+    Fix: Set `vllm_importance_sampling_mode="token_truncate"`, `top_p=1.0` and `top_k=0`, with one dtype on
+    both sides.
     Harmless: An extreme minimum or maximum beside a mean near 1.
     """
     for name, low, high in ((_RATIO, min_ratio, np.inf), (_DIFFERENCE, -np.inf, max_difference)):
@@ -225,7 +234,8 @@ def sampler_mismatch(
         if level < low or level > high:
             yield Finding(
                 "warning" if steps_covered(facts, series) >= 3 else "note",
-                f"{name} is {number(level)}, where a matching sampler gives about {1 if name == _RATIO else 0.01}.",
+                f"{name} is {number(level)}, "
+                f"where a matching sampler gives about {1 if name == _RATIO else 0.01}.",
                 spans=(series.span(int(((series.values < low) | (series.values > high)).argmax())),),
                 evidence={"metric": name, "level": level},
             )

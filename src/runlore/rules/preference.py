@@ -8,7 +8,7 @@ import numpy as np
 from runlore.recover import Facts
 from runlore.report import Finding
 from runlore.rules._base import GROUPED, Unchecked, require_rows, rule
-from runlore.rules._signals import shift, spans_of, step_before
+from runlore.rules._signals import not_finite_at, shift, spans_of, step_before
 from runlore.rules._spelling import scaled_rate, supervised_term
 from runlore.stats import final_stretch, mean, median, tail, true_spans
 from runlore.words import count, number, percent
@@ -47,7 +47,8 @@ def dpo_stuck_at_ln2(facts: Facts, *, min_rows: float = 3) -> Iterator[Finding]:
     causes = dpo_stuck_at_ln2.page.causes
     yield Finding(
         "error",
-        f"Both rewards are exactly 0 for {count(len(stuck), 'row')} from {facts.at(stuck.steps[0])} on: the policy equals its reference.",
+        f"Both rewards are exactly 0 for {count(len(stuck), 'row')} from {facts.at(stuck.steps[0])} on: "
+        "the policy equals its reference.",
         advice,
         (stuck.span(),),
         {"rows": len(stuck)},
@@ -123,8 +124,7 @@ def preference_nan(facts: Facts) -> Iterator[Finding]:
     ]
     broken = np.zeros(len(rows), bool)
     for name in names:
-        series = facts.run[name]
-        broken |= type(series)(series.steps, 1.0 * ~np.isfinite(series.values)).at(rows.steps) == 1
+        broken |= not_finite_at(facts.run[name], rows.steps)
     loss = facts.run["loss"].at(rows.steps)
     dead = (loss == 0) | ~np.isfinite(loss)
     if facts.objective == "kto":
@@ -134,7 +134,8 @@ def preference_nan(facts: Facts) -> Iterator[Finding]:
         lasting = len(rows) - onset >= 2
         yield Finding(
             "error" if lasting else "warning" if broken.sum() > 1 or dead[broken].all() else "note",
-            f"Rewards or log-probabilities are NaN in {broken.sum():,} of {count(len(rows), 'row')}, first at "
+            f"Rewards or log-probabilities are NaN in {broken.sum():,} of {count(len(rows), 'row')}, "
+            "first at "
             f"{facts.at(rows.steps[broken][0])}{', and never recover' if lasting else ''}.",
             spans=spans_of(rows, broken),
             evidence={"share": mean(broken)},
@@ -154,9 +155,11 @@ def dpo_saturated(facts: Facts, *, max_epoch: float = 0.1, min_margin: float = 5
     Signature: Five rows in a row have accuracy of 0.99 and a loss under 0.05, beginning before epoch
     `max_epoch`, and the margin passes `min_margin`.
     Causes:
-    - A surface cue such as length or source model: `logps/chosen` and `logps/rejected` are far apart from the start.
+    - A surface cue such as length or source model: `logps/chosen` and `logps/rejected` are far apart from the
+      start.
     - Far too high a rate.
-    Fix: Use harder pairs of matched length, lower `learning_rate` or set `label_smoothing=0.1`, and read samples.
+    Fix: Use harder pairs of matched length, lower `learning_rate` or set `label_smoothing=0.1`, and read
+    samples.
     Harmless: An accuracy of 1.0 in later epochs, or flipping between 0, 0.5 and 1 at a tiny batch.
     """
     run, loss = facts.run, facts.run["loss"]
@@ -172,7 +175,8 @@ def dpo_saturated(facts: Facts, *, max_epoch: float = 0.1, min_margin: float = 5
     if epoch <= max_epoch and margin > min_margin and mean(solved[first:]) > 0.7:
         yield Finding(
             "warning",
-            f"From {facts.at(loss.steps[first])}, {percent(epoch)} into the first epoch, unseen pairs are all ranked right, "
+            f"From {facts.at(loss.steps[first])}, {percent(epoch)} into the first epoch, "
+            "unseen pairs are all ranked right, "
             f"by a margin of {number(margin)}.",
             spans=(loss.span(first),),
             evidence={"epoch": epoch, "margin": margin},
@@ -190,7 +194,8 @@ def dpo_reference_mismatch(
 ) -> Iterator[Finding]:
     """The reference model is not the policy that training began with.
 
-    Signature: At step 1, before any update, a DPO reward exceeds `min_reward` in size, or GRPO's `kl` exceeds `min_kl`.
+    Signature: At step 1, before any update, a DPO reward exceeds `min_reward` in size, or GRPO's `kl` exceeds
+    `min_kl`.
     Causes:
     - The reference is the base model with the SFT adapter switched off.
     - `ref_model` is another checkpoint or another model.
@@ -244,7 +249,8 @@ def kto_unstable(facts: Facts, *, min_reward: float = 2) -> Iterator[Finding]:
         series = facts.run["rewards/chosen"].finite
         yield Finding(
             "warning",
-            f"Both rewards ran off the same way, to {number(chosen)} and {number(rejected)}, and the loss is {number(loss)}, as if untrained.",
+            f"Both rewards ran off the same way, to {number(chosen)} and {number(rejected)}, "
+            f"and the loss is {number(loss)}, as if untrained.",
             spans=(series.span(int((np.abs(series.values) > min_reward).argmax())),),
             evidence={"chosen": chosen, "rejected": rejected, "loss": loss},
         )

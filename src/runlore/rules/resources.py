@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from runlore.recover import Facts
 from runlore.recover.progress import step_seconds
@@ -39,11 +40,12 @@ def memory_growth(facts: Facts, *, min_growth: float = 0.25) -> Iterator[Finding
         smooth = running_median(series.values, max(3, len(series) // 20))
         levels = [float(smooth[(len(smooth) - 1) * part // 4]) for part in range(5)]
         growth = ratio(levels[4], levels[0]) - 1
-        rising = all(after > before > 0 for before, after in zip(levels, levels[1:], strict=False))
+        rising = all(after > before > 0 for before, after in pairwise(levels))
         if rising and growth > least and levels[4] - levels[3] > 0.1 * (levels[4] - levels[0]):
             yield Finding(
                 "warning",
-                f"{name} climbs from {number(levels[0])} to {number(levels[4])} ({percent(growth)} more) and is still rising.",
+                f"{name} climbs from {number(levels[0])} to {number(levels[4])} ({percent(growth)} more) "
+                "and is still rising.",
                 spans=(series.span(),),
                 evidence={"metric": name, "first": levels[0], "last": levels[4]},
             )
@@ -54,8 +56,8 @@ def memory_growth(facts: Facts, *, min_growth: float = 0.25) -> Iterator[Finding
 def slowdown(facts: Facts, *, min_ratio: float = 1.5) -> Iterator[Finding]:
     """Steps take longer than they did.
 
-    Signature: Over the last fifth of the log or more, a step takes `min_ratio` times its early median. It is a
-    note where completions grew as much, or where `eval_runtime` is the only clock.
+    Signature: Over the last fifth of the log or more, a step takes `min_ratio` times its early median. It is
+    a note where completions grew as much, or where `eval_runtime` is the only clock.
     Causes:
     - Longer samples or completions: tokens per step grew too.
     - Memory spilling to the host, often from the first evaluation on.
@@ -80,7 +82,8 @@ def slowdown(facts: Facts, *, min_ratio: float = 1.5) -> Iterator[Finding]:
     longer = lengths.late > 0.7 * late / early * lengths.early
     yield Finding(
         "note" if longer or what != "A step" else "warning",
-        f"{what} takes {number(late)} s from {facts.at(times.steps[onset])} on, against {number(early)} s early in the run."
+        f"{what} takes {number(late)} s from {facts.at(times.steps[onset])} on, "
+        f"against {number(early)} s early in the run."
         + (" Completions grew about as much." if longer else ""),
         spans=(times.span(onset),),
         evidence={"early_seconds": early, "late_seconds": late},

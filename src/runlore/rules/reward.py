@@ -9,7 +9,7 @@ from runlore.recover import Facts
 from runlore.recover.objective import REINFORCEMENT
 from runlore.report import Finding
 from runlore.rules._base import GROUPED, Unchecked, require_rows, rule
-from runlore.rules._signals import improves, mean_error, shift, step_before, steps_covered
+from runlore.rules._signals import improves, mean_error, shift, step_before, steps_covered, too_soon_to_tell
 from runlore.rules._spelling import penalty, scaled_rate
 from runlore.run import Series
 from runlore.stats import bin_means, bin_starts, final_stretch, mean, median, running_median, tail
@@ -59,7 +59,8 @@ def grpo_zero_reward_variance(facts: Facts, *, min_share: float = 0.75) -> Itera
         else "error"
         if share > 0.98 and not solved
         else "warning",
-        f"From {facts.at(shares.steps[onset])} on, {percent(share)} of groups give all their samples the same reward"
+        f"From {facts.at(shares.steps[onset])} on, "
+        f"{percent(share)} of groups give all their samples the same reward"
         + (f" (mean {number(mean(tail(reward, 0.5)))})" if len(reward) else "")
         + ", and so no gradient.",
         spans=(shares.span(onset),),
@@ -92,7 +93,8 @@ def reward_component_dead(facts: Facts, *, min_steps: float = 50) -> Iterator[Fi
         named = active or dead
         yield Finding(
             "warning" if active else "note",
-            f"{listing(named)} paid exactly 0 in all {count(len(rows), 'row')}, so {'they teach' if len(named) > 1 else 'it teaches'} nothing.",
+            f"{listing(named)} paid exactly 0 in all {count(len(rows), 'row')}, "
+            f"so {'they teach' if len(named) > 1 else 'it teaches'} nothing.",
             "" if active else "Nothing, if it is a penalty that was never due or only logs.",
             evidence={"components": named},
         )
@@ -104,7 +106,8 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Iterator[Finding]:
 
     Signature: Over `min_steps` steps and 10 rows after warmup, the reward shows no rise beyond its noise,
     early or overall, and the noise is too small to hide a rise of half the spread between samples (or, where
-    that is not logged, between rows). A rising component makes it a note.
+    that is not logged, between rows). It is a note if a task component rises, or in the first quarter of the
+    plan.
     Causes:
     - Too low a rate, such as 1e-6 on LoRA: `kl` stays under about 0.001.
     - A noisy or uninformative reward, or stale weights in the sampler: `kl` grows all the same.
@@ -132,7 +135,7 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Iterator[Finding]:
     ]
     kl = median(tail(facts.run["kl"].finite.values, 0.2))
     yield Finding(
-        "note" if rising else "warning",
+        "note" if rising or too_soon_to_tell(facts) else "warning",
         f"{facts.reward_name} is {number(change.early)} early and {number(change.late)} late in "
         f"{count(int(reward.steps[-1]), facts.run.unit)}, with no rise beyond its noise."
         + (f" Only {listing(rising)} rose." if rising else ""),
@@ -210,7 +213,8 @@ def reward_hacking(facts: Facts, *, min_fall: float = 0.33) -> Iterator[Finding]
     Causes:
     - The format component pays more reliably than the task does.
     - A lenient matcher accepts empty answers, or several at once.
-    Fix: Read completions. Pay for format only when the answer is right, or lower its entry in `reward_weights`.
+    Fix: Read completions. Pay for format only when the answer is right, or lower its entry in
+    `reward_weights`.
     Harmless: Format saturating while accuracy holds, and shorter answers with better accuracy.
     """
     reward = facts.run["reward"].finite
@@ -228,7 +232,10 @@ def reward_hacking(facts: Facts, *, min_fall: float = 0.33) -> Iterator[Finding]
     shrunk = f"completions shrink from {number(length.early)} to {number(length.late)} tokens"
     if cheap and lost:
         task = changes[lost[0]]
-        message = f"{cheap[0]} rises while {lost[0]} falls from {number(task.early)} to {number(task.late)}, and {shrunk}."
+        message = (
+            f"{cheap[0]} rises while {lost[0]} falls from {number(task.early)} to {number(task.late)}, "
+            f"and {shrunk}."
+        )
     elif length.late < min(10, 0.1 * length.early) and shift(reward.values, 0.15).rose():
         message = f"The reward rises while {shrunk}. Can so short an answer be right?"
     else:

@@ -42,7 +42,8 @@ def schedule_length_mismatch(facts: Facts, *, min_share: float = 0.05) -> Iterat
     Causes:
     - A scheduler passed to `accelerator.prepare` steps once per process: the run is a whole multiple of it.
     - A fixed total, such as DeepSpeed's `total_num_steps`, or a length estimated before packing.
-    Fix: Let the Trainer build the scheduler, or give it the run's true length (DeepSpeed: `"total_num_steps": "auto"`).
+    Fix: Let the Trainer build the scheduler, or give it the run's true length (DeepSpeed: `"total_num_steps":
+    "auto"`).
     Harmless: A floor under the rate, deliberate restarts, and a run that is not over yet.
     """
     rate = facts.run["learning_rate"].finite
@@ -58,7 +59,8 @@ def schedule_length_mismatch(facts: Facts, *, min_share: float = 0.05) -> Iterat
         later, multiple = rate.between(end + 1), planned / max(end, 1)
         whole = multiple > 1.5 and abs(multiple - round(multiple)) < 0.01 * multiple
         after = (
-            f"then climbs back, {'ending' if facts.progress.status == 'finished' else 'and is now'} at {number(last)}"
+            "then climbs back, "
+            f"{'ending' if facts.progress.status == 'finished' else 'and is now'} at {number(last)}"
             if rebounds
             else "and nothing is learnt after that"
         )
@@ -73,7 +75,8 @@ def schedule_length_mismatch(facts: Facts, *, min_share: float = 0.05) -> Iterat
             ),
             f"Build the scheduler with `num_training_steps={planned}`"
             + (
-                f"; if it ran on {round(multiple)} processes, set `step_scheduler_with_optimizer=False` on the Accelerator instead."
+                f"; if it ran on {round(multiple)} processes, "
+                "set `step_scheduler_with_optimizer=False` on the Accelerator instead."
                 if whole
                 else "."
             ),
@@ -85,7 +88,8 @@ def schedule_length_mismatch(facts: Facts, *, min_share: float = 0.05) -> Iterat
     elif facts.progress.status == "finished" and end > 1.2 * planned and last > peak / 2:
         yield Finding(
             "warning",
-            f"The schedule is {end:,} steps long in a run of {planned:,}, so the rate ends at {percent(last / peak)} of its peak.",
+            f"The schedule is {end:,} steps long in a run of {planned:,}, "
+            f"so the rate ends at {percent(last / peak)} of its peak.",
             f"Build the scheduler with `num_training_steps={planned}`, so that the rate decays.",
             evidence=evidence,
             causes=schedule_length_mismatch.page.causes[1:],
@@ -139,7 +143,10 @@ def warmup_too_long(facts: Facts, *, min_share: float = 0.4) -> Iterator[Finding
     ):
         return
     if facts.rates.in_warmup:
-        message = f"The rate is still rising at {facts.at(rate.steps[-1])} of {planned:,}, having reached {number(rate.values[-1])}."
+        message = (
+            f"The rate is still rising at {facts.at(rate.steps[-1])} of {planned:,}, "
+            f"having reached {number(rate.values[-1])}."
+        )
     else:
         message = (
             f"The warmup takes {warmup:,} of {count(planned, facts.run.unit)} ({percent(warmup / planned)})."
@@ -162,7 +169,8 @@ def lr_never_decays(facts: Facts) -> Iterator[Finding]:
     Causes:
     - A `scheduler` block in the DeepSpeed file overrides `lr_scheduler_type`: the warmup is logarithmic.
     - A scheduler passed in `optimizers=`, which overrides it too.
-    Fix: Delete the `scheduler` block from the DeepSpeed file, or make its type WarmupDecayLR or WarmupCosineLR.
+    Fix: Delete the `scheduler` block from the DeepSpeed file, or make its type WarmupDecayLR or
+    WarmupCosineLR.
     Harmless: An intended constant rate, and warmup-stable-decay before its decay.
     """
     schedule, asked = facts.rates.schedule, facts.run.given.get("lr_scheduler_type")
@@ -213,7 +221,8 @@ def lr_reset_after_resume(facts: Facts, *, min_jump: float = 0.1) -> Iterator[Fi
     how = "its schedule starts afresh" if worst.afresh else "it joins another curve"
     yield Finding(
         "warning" if large and resumed else "note",
-        f"After {facts.at(worst.step)} the rate jumps from {number(worst.rate_before)} to {number(worst.rate_after)}: {how}."
+        f"After {facts.at(worst.step)} the rate jumps from {number(worst.rate_before)} to "
+        f"{number(worst.rate_after)}: {how}."
         + (f" It changes course {len(changes)} times in all." if len(changes) > 1 else ""),
         spans=tuple((change.step, change.step) for change in changes),
         evidence={"step": worst.step, "before": worst.rate_before, "after": worst.rate_after},

@@ -39,5 +39,8 @@ def verdict(facts: Facts, findings: Sequence[Finding]) -> str:
         return f"{'Went wrong' if ruined else 'Needs attention'}: {listing(causes)}."
     rows = len(facts.run[facts.main_metric]) if facts.main_metric else 0
     if rows < _FEWEST_ROWS_TO_CLEAR:
-        return f"No fault found, but {count(rows, 'row')} of loss or reward {'is' if rows == 1 else 'are'} too little to judge by."
+        return (
+            f"No fault found, but {count(rows, 'row')} of loss or reward {'is' if rows == 1 else 'are'} "
+            "too little to judge by."
+        )
     return "No fault found."

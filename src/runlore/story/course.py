@@ -33,7 +33,7 @@ def _ends(values: np.ndarray) -> tuple[float, float, float]:
     # A start that stands clear of the noise is quoted as it is; averaging would hide a quick descent.
     if abs(values[0] - mean(first)) > 3 * scatter:
         first = values[:1]
-    last = last[-1:] if abs(last[-1] - mean(last)) < 0.01 * abs(last[-1]) else last
+    last = last[-1:] if scatter < 0.01 * abs(last[-1]) else last
     return mean(first), mean(last), scatter * (1 / len(first) + 1 / len(last)) ** 0.5
 
 
@@ -73,8 +73,11 @@ def main_metric(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
         if abs(last - first) <= 2 * error or number(first) == number(last):
             yield f"{subject} ends near where it began, at about {number(last)}{by}{until}."
         else:
-            yield f"{subject} {'falls' if last < first else 'rises'} from {number(first)} to {number(last)}{by}{until}."
-            if not findings or all(finding.rule != "epoch-staircase" for finding in findings):
+            yield (
+                f"{subject} {'falls' if last < first else 'rises'} from {number(first)} to "
+                f"{number(last)}{by}{until}."
+            )
+            if all(finding.rule != "epoch-staircase" for finding in findings):
                 yield from _second_wind(facts, series, 1 if last < first else -1)
 
 
@@ -94,8 +97,10 @@ def _second_wind(facts: Facts, series: Series, sign: int) -> Iterator[str]:
             and later > max(0.2 * (levels[0] - levels[-1]), 10 * noise(levels), 0.1 * abs(level))
         ):
             yield (
-                f"It lingers near {number(sign * median(levels[first : last + 2]), 2)} from about {facts.at(_round(steps[first]))} to "
-                f"{_round(steps[last + 2]):,}, then {'climbs' if sign < 0 else 'descends'} {'again' if first else 'at last'}."
+                f"It lingers near {number(sign * median(levels[first : last + 2]), 2)} from about "
+                f"{facts.at(_round(steps[first]))} to "
+                f"{_round(steps[last + 2]):,}, "
+                f"then {'climbs' if sign < 0 else 'descends'} {'again' if first else 'at last'}."
             )
             return
 
@@ -148,11 +153,14 @@ def _component_course(facts: Facts, series: Series) -> str:
     )
     # Its maximum is not logged, but a value that many rows reach and none passes is one.
     if mean(tail(values, 0.3) == ceiling) > 0.3 and last >= ceiling - 0.02 * (ceiling - first):
-        step = series.steps[(smooth >= ceiling - 0.05 * (ceiling - first)).argmax()]
+        step = series.steps[(smooth >= ceiling - 0.1 * (ceiling - first)).argmax()]
         return f"saturates at {number(ceiling, 2)} by {facts.at(step)}"
     row = int((running_median(values, max(3, len(values) // 10)) >= last - 0.1 * (last - first)).argmax())
     if row < 0.7 * len(values):
-        return f"rises from {number(first, 2)} and stalls near {number(mean(values[row:]), 2)} from {facts.at(_round(series.steps[row]))}"
+        return (
+            f"rises from {number(first, 2)} and stalls near {number(mean(values[row:]), 2)} from "
+            f"{facts.at(_round(series.steps[row]))}"
+        )
     return f"rises from {number(first, 2)} to {number(last, 2)}"
 
 
@@ -167,11 +175,17 @@ def reassurances(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
         else:
             yield "A GRPO loss near zero, negative or rising is normal: judge by the reward."
     if facts.objective == "supervised" and (period := _sawtooth_period(run["loss"].finite)):
-        yield f"The loss repeats a pattern every {count(period, run.unit)}, as batches grouped by length or a fixed data order do."
+        yield (
+            f"The loss repeats a pattern every {count(period, run.unit)}, "
+            "as batches grouped by length or a fixed data order do."
+        )
     norm = run["grad_norm"]
     if 0 < (odd := len(norm) - len(norm.finite)) < len(norm) / 2 and not facts.rates.skips:
         steps = listing([f"{step:,}" for step in norm.steps[~np.isfinite(norm.values)][:100].tolist()], 3)
-        yield f"grad_norm is not finite at {run.unit}{'s' * (odd > 1)} {steps}; beside a sane loss that is usually fp16 skipping a step."
+        yield (
+            f"grad_norm is not finite at {run.unit}{'s' * (odd > 1)} {steps}; "
+            "beside a sane loss that is usually fp16 skipping a step."
+        )
     mean_loss = run.summaries[-1].get("train_loss", 0) if run.summaries else 0
     if len(loss) > 1 and not facts.is_reinforcement and mean_loss > 1.3 * mean(tail(loss, 0.05)) > 0:
         yield f"The summary's train_loss, {number(mean_loss)}, is the mean of the whole run."

@@ -50,9 +50,13 @@ def extent(facts: Facts) -> Iterator[str]:
     if not run.has_steps:
         excerpt = "" if facts.from_start else "an excerpt of "
         end = " It ends with its closing summary." if progress.status == "finished" else ""
-        yield f"{kind}, seen in {excerpt}{count(run.records, 'row')} without step numbers{f', up to {epochs}' if epochs else ''}.{end}"
+        yield (
+            f"{kind}, seen in {excerpt}{count(run.records, 'row')} without step "
+            f"numbers{f', up to {epochs}' if epochs else ''}.{end}"
+        )
     elif progress.status == "finished":
-        yield f"{kind} that finished its {count(max(last, planned or 0) if not run.state.global_step else last, 'step')}{f' ({epochs})' if epochs else ''}{took}."
+        steps = count(last if run.state.global_step else max(last, planned or 0), "step")
+        yield f"{kind} that finished its {steps}{f' ({epochs})' if epochs else ''}{took}."
     elif progress.status == "stopped-early":
         yield f"{kind} that closed early, at {place}{took.replace(' in ', ', after ', 1)}."
     elif progress.status == "unknown":
@@ -60,11 +64,17 @@ def extent(facts: Facts) -> Iterator[str]:
     else:
         yield f"{kind} at {place}{'' if run.crash else ': a checkpoint, a live job or a crash'}."
     if progress.seconds_left and progress.steps_per_second:
-        yield f"At {number(1 / progress.steps_per_second)} s a step it has about {duration(progress.seconds_left)} left."
+        yield (
+            f"At {number(1 / progress.steps_per_second)} s a step it has about "
+            f"{duration(progress.seconds_left)} left."
+        )
     elif progress.seconds_left:
         yield f"By its own estimate it has about {duration(progress.seconds_left)} left."
     if run.crash:
-        yield f"{'Afterwards' if progress.status == 'finished' else 'There'} the job {_ENDINGS[run.crash.kind]}."
+        yield (
+            f"{'Afterwards' if progress.status == 'finished' else 'There'} the job "
+            f"{_ENDINGS[run.crash.kind]}."
+        )
 
 
 def schedule(facts: Facts) -> Iterator[str]:
@@ -92,7 +102,10 @@ def _schedule_sentence(found: Schedule, facts: Facts) -> str:
     if found.kind in ("constant", "WarmupLR"):
         return f"Its rate{hedge} {start} and stays there." if warmup else f"Its rate is constant at {peak}."
     floor = f" to {number(found.lowest)}" if found.lowest > 0.001 * found.peak else ""
-    return f"Its rate{hedge} {start}, then follows {_DECAYS.get(found.kind, 'a cosine')}{floor}."
+    return (
+        f"Its rate{hedge} {start}{',' if warmup else ''} {'then' if warmup else 'and'} follows "
+        f"{_DECAYS.get(found.kind, 'a cosine')}{floor}."
+    )
 
 
 def interruptions(facts: Facts) -> Iterator[str]:
@@ -106,6 +119,6 @@ def interruptions(facts: Facts) -> Iterator[str]:
         few = skipped <= 30 + facts.run.last_step // 500
         places = listing([f"{event.step:,}" for event in skips], 3)
         yield (
-            f"{count(skipped, 'optimiser step')} {'was' if skipped == 1 else 'were'} skipped (by step {places})"
-            + (", which is normal under fp16." if few else ".")
+            f"{count(skipped, 'optimiser step')} {'was' if skipped == 1 else 'were'} skipped (seen at "
+            f"step{'s' * (len(skips) > 1)} {places})" + (", which is normal under fp16." if few else ".")
         )

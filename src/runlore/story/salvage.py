@@ -26,7 +26,8 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
     saved = known if known is not None else [*([best] if best else []), *_on_save_grid(facts, good)]
     checkpoint = max((step for step in saved if step <= good), default=None)
     if rule == "overfitting" and saved and facts.eval_loss_names:
-        # Past the best evaluation a model is worse, not broken, so a later checkpoint may be the best there is.
+        # Past the best evaluation a model is worse, not broken, so a later checkpoint may be the best there
+        # is.
         held_out = facts.run[facts.eval_loss_names[0]].finite
         scored = {step: values[0] for step in saved if len(values := held_out.between(step, step).values)}
         checkpoint = min(scored, key=scored.__getitem__, default=checkpoint)
@@ -41,14 +42,17 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
             f"No checkpoint from before then is left (the oldest is checkpoint-{known[0]}), so start again."
         )
     elif _saves_by_steps(facts):
-        advice = f"With `save_steps={facts.run.state.save_steps}` nothing was saved by then, unless it saved each epoch."
+        advice = (
+            f"With `save_steps={facts.run.state.save_steps}` nothing was saved by then, "
+            "unless it saved each epoch."
+        )
     else:
         advice = f"{verb} the last checkpoint saved by then; the log does not say which were."
     return Salvage(good, checkpoint, confirmed, share, f"{wasted}, after step {good:,}. {advice}")
 
 
 def _saves_by_steps(facts: Facts) -> bool:
-    """The state shows `save_steps` whatever the strategy, so every checkpoint that it knows of must be on that grid."""
+    """The state shows `save_steps` whatever the strategy, so its known checkpoints must bear it out."""
     state, strategy = facts.run.state, facts.run.given.get("save_strategy")
     if not state.save_steps or (strategy and strategy.value != "steps"):
         return False

@@ -101,7 +101,7 @@ def without_copies(rows: list[Row]) -> list[Row]:
 
 
 def _ranks_overlap(rows: list[Row]) -> bool:
-    """Whether the prefixes mark ranks. A line number or a relaunch's process id is seen in one stretch only."""
+    """Whether the prefixes mark ranks. A line number or a relaunch's process id comes in one stretch."""
     labels = [row.rank for row in rows if row.rank and row.trains]
     stretches = len(list(groupby(labels)))
     distinct = len({tuple(row.values.items()) for row in rows if row.trains})

@@ -14,7 +14,8 @@ _BANNER_SETTINGS = {
 }
 # Most telling first: an out-of-memory error drags other errors behind it.
 _CRASHES = {
-    "out-of-memory": r"OutOfMemoryError|(?:CUDA|HIP|MPS backend|CUDA error:) out of memory|oom[-_]kill|\bMemoryError",
+    "out-of-memory": r"OutOfMemoryError|(?:CUDA|HIP|MPS backend|CUDA error:) out of memory"
+    r"|oom[-_]kill|\bMemoryError",
     "disk-full": r"No space left on device|Disk quota exceeded",
     "time-limit": r"DUE TO TIME LIMIT|DUE TO PREEMPTION",
     "loss-scale": r"loss scale already at minimum",

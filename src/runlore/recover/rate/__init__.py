@@ -95,7 +95,7 @@ def _as_ramp(rates: Observed, run: Run) -> RateHistory | None:
 def _as_schedule(rates: Observed, _: Run) -> RateHistory | None:
     if not (match := find_schedule(rates)):
         return None
-    return RateHistory(settings.from_match(match, rates, len(rates)), match.fit, skips=match.fit.skips)
+    return RateHistory(settings.from_match(match, rates), match.fit, skips=match.fit.skips)
 
 
 def _as_reactive(rates: Observed, run: Run) -> RateHistory | None:
@@ -119,7 +119,7 @@ def _as_pieces(rates: Observed, run: Run) -> RateHistory | None:
     known = next(piece for piece in reversed(pieces) if piece.match)
     return RateHistory(
         _piece_recipe(known),
-        last.match and last.match.fit,
+        last.match.fit if last.match else None,
         last.origin,
         skips=_skips(pieces),
         changes=changes,
@@ -130,7 +130,7 @@ def _piece_recipe(piece: Piece) -> Recipe:
     assert piece.match is not None
     first, last = piece.rates.steps[[0, -1]]
     rates = replace(piece.rates, steps=piece.rates.steps - piece.origin)
-    recipe = settings.from_match(piece.match, rates, len(rates), alone=False)
+    recipe = settings.from_match(piece.match, rates, alone=False)
     recipe["lr_scheduler_type"] = replace(
         recipe["lr_scheduler_type"], why=f"gives the rates of steps {first:,.0f}-{last:,.0f}"
     )

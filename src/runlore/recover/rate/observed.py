@@ -23,6 +23,8 @@ class Observed:
     # Row s shows the rate after s - offset updates. Each offset that the writer may use has a cost in bits.
     offsets: Mapping[int, float]
     planned: int | None
+    # Read at full precision, though the values have few digits: a coarser reading follows this one.
+    looks_rounded: bool = False
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -57,7 +59,8 @@ class Observed:
     @cached_property
     def changes(self) -> Flags:
         """Rows whose value is new and above zero."""
-        return (np.diff(self.values, prepend=np.nan) != 0) & (self.values > 0)
+        new: Flags = np.diff(self.values, prepend=np.nan) != 0
+        return new & (self.values > 0)
 
     @cached_property
     def evidence(self) -> float:
@@ -96,9 +99,10 @@ def observe(run: Run) -> Iterator[Observed]:
     # The second term is the cancellation in 1 + cos near the end of a cosine.
     fine = 2e-12 * values + 4e-15 * values.max()
     exact = Observed(series.steps.astype(float), values, fine, False, _offsets(run), run.state.max_steps)
+    roundings = _roundings(values, run.digits)
     if run.digits is None:
-        yield exact
-    for rounding in _roundings(values, run.digits):
+        yield replace(exact, looks_rounded=bool(roundings))
+    for rounding in roundings:
         yield replace(exact, slack=fine + rounding, rounded=True)
 
 
@@ -114,26 +118,24 @@ def _offsets(run: Run) -> dict[int, float]:
     return {1: 0, 0: 0}
 
 
-def _roundings(values: Floats, digits: int | None) -> Iterator[Floats]:
-    probe = values[spread_indices(len(values), 200)]
+def _roundings(values: Floats, digits: int | None) -> list[Floats]:
+    """For each way that the values may have been rounded, the error that it leaves in them."""
+    probe = np.append(values[:30], values[spread_indices(len(values), 200)])
     probe = probe[probe > 0]
     if not len(probe):
-        return
+        return []
     if digits is None and (probe.astype(np.float32) == probe).all():
-        yield values * 2.0**-23
-        return
+        return [values * 2.0**-23]
     parts = [f"{value:.14e}".split("e") for value in probe.tolist()]
-    lengths = [len(mantissa.rstrip("0")) - 1 for mantissa, _ in parts]
-    significant = digits or max(*lengths, 3)
+    lengths = np.array([len(mantissa.rstrip("0")) - 1 for mantissa, _ in parts])
+    decimals = lengths - 1 - np.array([int(exponent) for _, exponent in parts])
+    significant = digits or max(int(lengths.max()), 3)
     if significant > 10:
-        return
-    scale = 10.0 ** np.floor(np.log10(np.maximum(values, 1e-300)))
-    yield 0.5001 * scale * 10.0 ** (1 - significant)
-    # ms-swift rounds to a number of decimals instead.
-    decimals = max(length - 1 - int(exponent) for length, (_, exponent) in zip(lengths, parts, strict=True))
-    if (
-        digits is None
-        and values.max() * 10.0**decimals >= 50
-        and len(set(scale[values > 0][:5000].tolist())) > 1
-    ):
-        yield np.full(len(values), 0.5001 * 10.0**-decimals)
+        return []
+    by_digits = 0.5001 * 10.0 ** (np.floor(np.log10(np.maximum(values, 1e-300))) + 1 - significant)
+    # ms-swift rounds to a number of decimals instead, which leaves small values fewer digits.
+    by_decimals = np.full(len(values), 0.5001 * 10.0 ** -float(decimals.max()))
+    if digits or values.max() < 100 * by_decimals[0] or (by_decimals <= by_digits)[values > 0].all():
+        return [by_digits]
+    by_decimals_first = (decimals == decimals.max()).sum() >= (lengths == lengths.max()).sum()
+    return [by_decimals, by_digits] if by_decimals_first else [by_digits, by_decimals]

@@ -20,7 +20,7 @@ class Piece:
 
 
 def jumps(rates: Observed) -> list[int]:
-    """Rows that do not continue the curve. A turn or a skipped step stays between its neighbours' slopes and 0."""
+    """Rows that leave the curve. A turn or a skipped step stays between its neighbours' slopes and 0."""
     if len(rates) < 4:
         return []
     gaps = np.diff(rates.steps)

@@ -26,7 +26,10 @@ def reactive_recipe(rates: Observed, run: Run) -> Recipe | None:
     if factor is None or not evaluations.all():
         return None
     name = "greedy" if (changes > 0).any() or factor == 0.95 else "reduce_lr_on_plateau"
-    why = f"the rate moves only after an evaluation, by a factor of {number(factor)} ({count(len(moves), 'time')})"
+    why = (
+        "the rate moves only after an evaluation, "
+        f"by a factor of {number(factor)} ({count(len(moves), 'time')})"
+    )
     recipe = {
         "lr_scheduler_type": Setting(name, "likely", why),
         "learning_rate": Setting(float(rates.values[0]), "likely", "the first logged rate"),

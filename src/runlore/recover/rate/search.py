@@ -26,18 +26,16 @@ def find_schedule(rates: Observed, warmup_hint: float = 0) -> Match | None:
     rates = rates.without_repeats()
     if not rates.changes.any():
         return None
-    sample, fits = rates.sample(), []
-    for shapes, with_skips in _rounds(sample):
-        for shape in shapes:
-            fits += solve(replace(shape, warmup=warmup_hint), sample, with_skips=with_skips)
-        fits = sorted(
-            (fit for fit in fits if fit.bits + _ENOUGH_BITS <= sample.evidence), key=lambda fit: fit.bits
-        )
-        if (
-            fits
-            and fits[0].bits + _DECISIVE_BITS <= sample.evidence
-            and not (rates.rounded and fits[0].skips)
-        ):
+    sample = rates.sample()
+    fits: list[Fit] = []
+    for attempts in _rounds(sample):
+        for shape, with_skips in attempts:
+            if fits and shape_bits(shape, rates.planned) > fits[0].bits and _decisive(fits[0], sample):
+                continue
+            found = solve(replace(shape, warmup=warmup_hint), sample, with_skips=with_skips)
+            fits += [fit for fit in found if fit.bits + _ENOUGH_BITS <= sample.evidence]
+            fits.sort(key=lambda fit: fit.bits)
+        if fits and _decisive(fits[0], sample):
             break
     for fit in fits[:3]:
         if whole := fit if sample is rates else verify(fit.schedule, rates):
@@ -45,14 +43,19 @@ def find_schedule(rates: Observed, warmup_hint: float = 0) -> Match | None:
     return None
 
 
-def _rounds(rates: Observed) -> Iterator[tuple[list[Schedule], bool]]:
+def _decisive(fit: Fit, rates: Observed) -> bool:
+    # Skips can stretch one curve into another, at once if rates are rounded and else by one in every row.
+    stretched = len(fit.skips) > (0 if rates.rounded else 3 + len(rates) // 3)
+    return fit.bits + _DECISIVE_BITS <= rates.evidence and not stretched
+
+
+def _rounds(rates: Observed) -> Iterator[list[tuple[Schedule, bool]]]:
+    """Shapes to try together, each with whether to allow for skips before the peak."""
     common, defaults = common_shapes(rates), default_shapes(rates)
-    yield common, False
-    yield defaults, False
-    yield common, True
-    if rates.changes.sum() < 3:
+    yield [(shape, False) for shape in common]
+    yield [(shape, False) for shape in defaults] + [(shape, True) for shape in common]
+    if rates.changes.sum() < 3 or rates.looks_rounded:
         return
-    suggested = suggested_shapes(rates)
-    yield suggested, False
-    plainest = sorted(suggested, key=lambda shape: shape_bits(shape, rates.planned))
-    yield [*plainest[:_MOST_SHAPES_WITH_SKIPS], *defaults], True
+    plainest = sorted(suggested_shapes(rates), key=lambda shape: shape_bits(shape, rates.planned))
+    yield [(shape, False) for shape in plainest]
+    yield [(shape, True) for shape in (*plainest[:_MOST_SHAPES_WITH_SKIPS], *defaults)]

@@ -5,110 +5,59 @@ import numpy as np
 from runlore.recover.rate.curves import Curve
 from runlore.recover.rate.observed import Observed
 from runlore.recover.rate.plausibility import warmups_from_ratios
+from runlore.recover.rate.proof import Proof
 from runlore.recover.rate.ramp import Ramp
 from runlore.recover.rate.search import Match
 from runlore.report import Certainty, Recipe, Setting
 from runlore.run import Run
-from runlore.schedules import DEEPSPEED_KINDS, ENDLESS_KINDS, Schedule
+from runlore.schedules import DEEPSPEED_KINDS, ENDLESS_KINDS
 from runlore.words import count, listing, number
-
-# A float32 still pins a round peak this closely; four digits do not.
-_PINNED = 1e-6
 
 
 def _sure(exact: bool) -> Certainty:
     return "exact" if exact else "likely"
 
 
-def from_match(match: Match, rates: Observed, rows: int, *, alone: bool = True) -> Recipe:
+def from_match(match: Match, rates: Observed, *, alone: bool = True) -> Recipe:
     """`alone` is False for one piece of a schedule that changed, of which nothing is certain."""
-    fit, schedule = match.fit, match.fit.schedule
-    steps = fit.updates(rates.steps) * schedule.stride
-    rising = int((rates.changes & (steps > 0) & (steps < schedule.warmup)).sum())
-    falling = int((rates.changes & (steps > schedule.warmup) & (rates.values < schedule.peak)).sum())
-    flat = schedule.kind in ("constant", "WarmupLR")
-    on_plan = schedule.kind in ENDLESS_KINDS or (schedule.length == rates.planned and schedule.stride == 1)
-    ended = (
-        rates.planned is not None and rates.steps[-1] + np.diff(rates.steps, prepend=0).max() >= rates.planned
-    )
-
-    def unrivalled(*fields: str) -> bool:
-        return alone and all(getattr(r, f) == getattr(schedule, f) for r in match.rivals for f in fields)
-
-    # A flat rate may yet decay, and each option or free length needs a row of its own to prove it.
-    needed = 3 + len(schedule.options()) + (not on_plan) + 3 * rates.rounded
-    shape_shown = (ended and rows > 2) if flat else falling >= needed
-    type_exact = shape_shown and unrivalled("kind")
-    starts_at_peak = schedule.warmup == 0 and steps[0] == 0 and rates.steps[0] <= 1
-    pins = 1 if on_plan and schedule.kind in ("linear", "cosine") and not rates.rounded else 2
-    warmup_shown = starts_at_peak or (
-        rising >= pins and (falling >= 2 or (flat and (rates.values == rates.values[-1]).sum() > 1))
-    )
-    # A cosine's bend gives its span, and so where it began.
-    bend_shown = (
-        schedule.kind == "cosine" and on_plan and type_exact and not rates.rounded and not schedule.options()
-    )
-    warmup_exact = (
-        (warmup_shown or (bend_shown and not schedule.warmup % 1))
-        and unrivalled("warmup")
-        and schedule.stride == 1
-    )
-    # A cosine's bend gives its height, and so does a flat top; a line could have begun anywhere.
-    peak_shown = (
-        warmup_shown
-        or (flat and shape_shown)
-        or (type_exact and on_plan and schedule.kind in ("cosine", "warmup_stable_decay"))
-    )
-    same_peak = alone and all(abs(rival.peak / schedule.peak - 1) < _PINNED for rival in match.rivals)
-    peak_exact = peak_shown and same_peak and fit.peak_doubt < _PINNED
-
-    gives = f"gives {'the one logged rate' if rows == 1 else f'all {rows:,} logged rates'}"
-    source = "DeepSpeed's scheduler; " if schedule.kind in DEEPSPEED_KINDS else ""
+    proof, schedule = Proof(match, rates, alone), match.fit.schedule
+    fits = "fits the one logged rate" if len(rates) == 1 else f"fits all {len(rates):,} rates"
+    source = "DeepSpeed's; " if schedule.kind in DEEPSPEED_KINDS else ""
     recipe = {
-        "lr_scheduler_type": Setting(schedule.name, _sure(type_exact), source + gives),
-        "learning_rate": Setting(schedule.peak, _sure(peak_exact), _peak_why(peak_exact, flat)),
+        "lr_scheduler_type": Setting(schedule.name, _sure(proof.kind), source + fits),
+        "learning_rate": Setting(schedule.peak, _sure(proof.peak), _peak_why(proof.peak, proof.flat)),
         "warmup_steps": Setting(
-            round(schedule.warmup / schedule.stride),
-            _sure(warmup_exact),
-            _warmup_why(schedule, rising, starts_at_peak, bend_shown, rates),
+            round(schedule.warmup / schedule.stride), _sure(proof.warmup), _warmup_why(proof)
         ),
     }
     if options := schedule.options():
-        if schedule.kind == "warmup_stable_decay" and not on_plan:
+        if schedule.kind == "warmup_stable_decay" and not proof.on_plan:
             options["num_stable_steps"] = schedule.length - schedule.warmup - schedule.decay_steps
-        recipe["lr_scheduler_kwargs"] = Setting(options, "likely", "the roundest values that give the rates")
+        recipe["lr_scheduler_kwargs"] = Setting(options, "likely", "the roundest values that fit")
     if schedule.kind not in ENDLESS_KINDS:
-        why = "the planned length" if on_plan else "where the decay ends"
-        exact = (
-            type_exact
-            and unrivalled("length")
-            and not rates.rounded
-            and (on_plan or (warmup_exact and rising > 1))
-        )
-        recipe["schedule_steps"] = Setting(round(schedule.length / schedule.stride), _sure(exact), why)
+        why = "the planned length" if proof.on_plan else "where the decay ends"
+        recipe["schedule_steps"] = Setting(round(schedule.length / schedule.stride), _sure(proof.length), why)
     return recipe
 
 
 def _peak_why(exact: bool, flat: bool) -> str:
     if flat:
         return "the level that the rate holds"
-    return "the only peak that gives the rates" if exact else "the roundest peak that gives the rates"
+    return "no other peak fits" if exact else "the roundest peak that fits"
 
 
-def _warmup_why(
-    schedule: Schedule, rising: int, starts_at_peak: bool, bend_shown: bool, rates: Observed
-) -> str:
-    if 0 < schedule.warmup < 1:
-        return f"none: warmup_steps={schedule.warmup:g} was taken as part of one step, not as a ratio"
-    if starts_at_peak:
-        return "the first step runs at the peak rate"
-    if bend_shown and not rising:
-        return "no row is in warmup, but the cosine's bend shows where it began"
-    if not rising:
-        return f"no row shows a warmup; the first is at step {rates.steps[0]:,.0f}"
-    why = f"shown by {count(rising, 'rising rate')}"
-    if rates.planned and schedule.warmup in warmups_from_ratios(rates.planned) and schedule.stride == 1:
-        why += f"; {100 * schedule.warmup / rates.planned:.2g}% of the plan"
+def _warmup_why(proof: Proof) -> str:
+    warmup, planned = proof.schedule.warmup, proof.rates.planned
+    if 0 < warmup < 1:
+        return f"none: warmup_steps={warmup:g} was taken as part of one step, not as a ratio"
+    if proof.starts_at_peak:
+        return "step 1 runs at the peak"
+    if not proof.rising:
+        unseen = f"unseen: rows start at step {proof.rates.steps[0]:,.0f}"
+        return "from the cosine's bend" if proof.warmup_in_bend else unseen
+    why = f"{count(proof.rising, 'rate')} show{'s' * (proof.rising == 1)} it"
+    if planned and warmup in warmups_from_ratios(planned) and proof.schedule.stride == 1:
+        why += f"; {100 * warmup / planned:.2g}% of the run"
     return why
 
 
@@ -128,7 +77,7 @@ def from_constant(rates: Observed, run: Run, from_start: bool) -> Recipe:
         "learning_rate": Setting(value, _sure(exact), "the level that the rate holds"),
     }
     if run.has_steps:
-        why = f"no row shows a warmup; the first is at step {rates.steps[0]:,.0f}"
+        why = f"unseen: rows start at step {rates.steps[0]:,.0f}"
         recipe["warmup_steps"] = Setting(0, "likely", why)
     return recipe
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +26,14 @@ def common_shapes(rates: Observed) -> list[Schedule]:
 def default_shapes(rates: Observed) -> list[Schedule]:
     """The rarer types, with their default options."""
     if rates.last_top == len(rates) - 1:
-        return [Schedule("WarmupLR", warmup_curve="log")]
+        return [Schedule("WarmupLR", warmup_curve="log")] if len(rates.warming) else []
     if not (length := rates.planned):
         return [Schedule("inverse_sqrt")]
     return [
         Schedule("inverse_sqrt"),
         Schedule("polynomial", length=length, floor=1e-7),
-        Schedule("WarmupDecayLR", length=length, warmup_curve="log"),
+        # With its warmup unseen, this is a plain linear schedule.
+        *([Schedule("WarmupDecayLR", length=length, warmup_curve="log")] if len(rates.warming) else []),
         Schedule("WarmupCosineLR", length=length, warmup_curve="log", floor_ratio=1e-4),
         Schedule("WarmupCosineLR", length=length, floor_ratio=1e-4),
     ]
@@ -81,7 +83,7 @@ def _strides(kind: str, rates: Observed, end: float) -> Iterator[Schedule]:
         yield from (Schedule(kind, length=rates.planned + extra, stride=stride) for extra in (0, 1))
 
 
-def _floors(curve: Curve) -> list[dict[str, float]]:
+def _floors(curve: Curve) -> list[dict[str, Any]]:
     if curve.floor < 1e-7 * curve.peak:
         return []
     ratios = [{"floor_ratio": ratio} for ratio in _roundings(curve.floor / curve.peak) if ratio < 1]
@@ -142,7 +144,7 @@ def _floored_cosines(rates: Observed) -> Iterator[Schedule]:
         spans = [(length, 0.5) for length in _planned_or(rates, curve.end)]
         spans += [(rates.planned or 0, cycles) for cycles in _cycles(rates, curve)[:2]]
         for floor, (length, cycles) in product(_floors(curve), dict.fromkeys(spans)):
-            shape = Schedule("cosine_with_min_lr", length=length, cycles=cycles, **floor)  # type: ignore[arg-type]
+            shape = Schedule("cosine_with_min_lr", length=length, cycles=cycles, **floor)
             yield shape
             yield replace(shape, kind="cosine_warmup_with_min_lr")
         if curve is curves[0]:
@@ -152,7 +154,7 @@ def _floored_cosines(rates: Observed) -> Iterator[Schedule]:
 def _raised_cosines(rates: Observed, curve: Curve) -> Iterator[Schedule]:
     """The cosines whose warmup need not be a line from zero."""
     for floor, length in product(_floors(curve) or [{}], _planned_or(rates, curve.end)):
-        shape = Schedule("cosine_warmup_with_min_lr", length=length, **floor)  # type: ignore[arg-type]
+        shape = Schedule("cosine_warmup_with_min_lr", length=length, **floor)
         for lag in rates.offsets:
             starts = _roundings(_start_rate(rates, "linear", lag) / curve.peak)[:2]
             yield from (replace(shape, start_ratio=start) for start in starts)
@@ -201,29 +203,34 @@ def _stable_decays(rates: Observed) -> Iterator[Schedule]:
         return
     for name in ("cosine", "linear", "1-sqrt"):
         guess = first_guess(name, rates)
-        curves = [refine(guess, rows, "start", "end")]
+        curves = [refine(guess, part, "start", "end") for part in (rows, _early(rows))]
         if rates.steps[-1] > (rows.steps[-1] if len(rows) else 0):
             curves.append(refine(replace(guess, floor=last), rows, "start", "end"))
         for lag in rates.offsets if rates.planned else ():
             pinned = replace(guess, end=(rates.planned or 0) + lag)
             curves += [refine(pinned, rows, "start", "floor"), refine(pinned, rows, "start")]
         close = [curve for curve in curves if curve.misfit <= _NEAR]
-        for curve in (curve for curve in close if curve.misfit <= 1e-9 + 10 * min(c.misfit for c in close)):
+        for curve in sorted(close, key=lambda curve: curve.misfit)[:3]:
             yield from _stable_decay_variants(rates, curve)
 
 
 def _stable_decay_variants(rates: Observed, curve: Curve) -> Iterator[Schedule]:
     steps = dict.fromkeys(
-        [round(curve.end - curve.start), *map(round, _roundings(curve.end - curve.start, 0.01))]
+        [round(curve.end - curve.start), *map(round, _roundings(curve.end - curve.start, 0.04)[:2])]
     )
     ratios = [floor["floor_ratio"] for floor in _floors(curve) if "floor_ratio" in floor][:3]
     lengths = dict.fromkeys([*_planned_or(rates, curve.end), *_lengths(rates, curve.end)[:2]])
     warmup_curves = ("linear", "cosine", "1-sqrt") if rates.top > 1 else ("linear",)
     for length, decay_steps, ratio, warmup_curve in product(lengths, steps, [*ratios, 0.0], warmup_curves):
         shape = Schedule(
-            "warmup_stable_decay", length=length, floor_ratio=ratio, start_ratio=ratio,
-            warmup_curve=warmup_curve, decay_steps=decay_steps, stable_decay_curve=curve.name,
-        )  # fmt: skip
+            "warmup_stable_decay",
+            length=length,
+            floor_ratio=ratio,
+            start_ratio=ratio,
+            warmup_curve=warmup_curve,
+            decay_steps=decay_steps,
+            stable_decay_curve=curve.name,
+        )
         yield shape
         if ratio and warmup_curve == "linear":
             # Before transformers 4.49 the warmup began at zero whatever the floor.

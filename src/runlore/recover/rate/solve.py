@@ -77,6 +77,10 @@ def solve(shape: Schedule, rates: Observed, *, with_skips: bool) -> list[Fit]:
     for anchors in _windows(rates) if with_skips else [_spread(rates)]:
         cells = _sieve(shape, _sieve(shape, grid, anchors[:2]), anchors[2:])
         cells = _likeliest(shape, rates, cells.only((cells.low > 0) & (cells.high < np.inf)), lags)
+        if rates.rounded and not with_skips:
+            # Each rounded row narrows the peak a little more.
+            cells = _sieve(shape, cells, rates)
+        cells = cells.only(slice(_MOST_VERIFIED))
         peaks = roundest(cells.low, cells.high)[0].tolist() if len(cells) else []
         trials = dict.fromkeys(zip(map(tidy, peaks), cells.warmups.tolist(), strict=True))
         fits = [
@@ -108,8 +112,10 @@ def verify(schedule: Schedule, rates: Observed) -> Fit | None:
     warmup = np.array([float(schedule.warmup)])
     low, high = _peak_bounds(schedule, best.updates(sample.steps), warmup, sample)
     low, high = np.array([max(low.max(), schedule.peak / 2)]), np.array([min(high.min(), 2 * schedule.peak)])
-    bits = shape_bits(schedule, rates.planned) + roundest(low, high)[1] + warmup_bits(warmup, rates.planned)
-    return replace(best, bits=best.bits + float(bits[0]), peak_doubt=float((high - low)[0]) / schedule.peak)
+    bits = shape_bits(schedule, rates.planned) + float(
+        (roundest(low, high)[1] + warmup_bits(warmup, rates.planned))[0]
+    )
+    return replace(best, bits=best.bits + bits, peak_doubt=float((high - low)[0]) / schedule.peak)
 
 
 def _offsets(shape: Schedule, rates: Observed) -> dict[int, float]:
@@ -167,16 +173,16 @@ def _warmups(shape: Schedule, rates: Observed, lags: Floats) -> Floats:
         last = min(last, 1.01 * rates.steps[min(rates.top + 1, len(rates) - 1)] + 1)
     first, last = int(first) * shape.stride, int(last) * shape.stride
     usual_shape = shape.kind in ("linear", "cosine", "constant") and shape.length in (0, rates.planned)
-    if (last - first) * len(lags) <= (_MOST_CELLS if usual_shape or len(lags) < 3 else _MOST_CELLS // 10):
+    most = (_MOST_CELLS if usual_shape or len(lags) < 3 else _MOST_CELLS // 10) // len(lags)
+    if last - first <= most:
         whole = np.arange(max(first, 2 * (shape.kind in DEEPSPEED_KINDS)), last + 1, dtype=float)
-        return (
-            np.append(whole, _MISPLACED_RATIOS)
-            if first == 0 and shape.kind in ("linear", "cosine")
-            else whole
-        )
+        plain = first == 0 and shape.kind in ("linear", "cosine")
+        return np.append(whole, _MISPLACED_RATIOS) if plain else whole
+    # Too many to try each: rows this sparse get only the warmups that people choose.
     usual = {0, shape.warmup, *warmups_from_ratios(shape.length)}
-    usual |= {digits * 10**power for digits in range(1, 100) for power in range(9)}
-    return np.array(sorted(warmup for warmup in usual if first <= warmup <= last), float)
+    usual |= {digits * 10**power for digits in range(1, 100) for power in range(7)}
+    warmups = np.array(sorted(warmup for warmup in usual if first <= warmup <= last), float)
+    return warmups[warmup_bits(warmups, rates.planned).argsort(kind="stable")[:200]]
 
 
 def _spread(rates: Observed) -> Observed:
@@ -241,5 +247,5 @@ def _likeliest(shape: Schedule, rates: Observed, cells: _Cells, lags: Floats) ->
     if len(probe := rates.warming[-1:]):
         low, high = _peak_bounds(shape, probe.steps - lags[:, None], cells.warmups, probe)
         possible = (low <= cells.high) & (cells.low <= high) & (lags[:, None] <= cells.lags)
-        cells = cells.only(possible.any(axis=0))
-    return cells.only(slice(_MOST_VERIFIED))
+        cells = cells.only(np.flatnonzero(possible.any(axis=0)))
+    return cells.only(slice(5 * _MOST_VERIFIED))

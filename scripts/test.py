@@ -1,0 +1,16 @@
+"""Set up .venv with everything that the tests need, and run them. Arguments go to pytest."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+if not PYTHON.exists():
+    venv.create(ROOT / ".venv", with_pip=True)
+for command in (["pip", "install", "--quiet", "--editable", ".[dev]"], ["pytest", *sys.argv[1:]]):
+    if status := subprocess.run([PYTHON, "-m", *command], cwd=ROOT).returncode:
+        sys.exit(status)

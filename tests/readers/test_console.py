@@ -1,0 +1,208 @@
+"""Console output, as saved or pasted."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+from runlore import RunloreError
+
+from logs import alarms, cosine, descent, explain, load, values
+
+STEPS = list(range(10, 201, 10))
+LOSSES = [round(descent(step), 4) for step in STEPS]
+
+
+def row(step, total=200):
+    return {
+        "loss": round(descent(step), 4),
+        "learning_rate": cosine(step, total, warmup=30),
+        "epoch": round(step / 100, 2),
+    }
+
+
+def bar(step, total=200):
+    return (
+        f"\r{100 * step // total:3}%|##   | {step}/{total} [{step // 60:02}:{step % 60:02}<01:00,  1.00s/it]"
+    )
+
+
+def with_bars(steps=STEPS):
+    return bar(0) + "".join(f"{bar(step - 1)}\r    \r{row(step)}\n{bar(step)}" for step in steps) + "\n"
+
+
+PLAIN = "".join(f"{row(step)}\n" for step in STEPS)
+LINES = PLAIN.splitlines()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        str([row(step) for step in STEPS]),
+        PLAIN.replace("':", "\u2019:").replace("'", "\u2018"),
+        "".join(f"\x1b[32m2025-01-01 10:00:00\x1b[0m INFO \x1b[1m{line}\x1b[0m\n" for line in LINES),
+        "".join(f"[rank0]: {line}\n[rank1]: {line}\n" for line in LINES),
+        "".join(f"node-a: {line}\nnode-b: {line}\n" for line in LINES),
+        "".join(f"0: {a}\n0: {b}\n1: {a}\n1: {b}\n" for a, b in zip(LINES[::2], LINES[1::2], strict=True)),
+        "".join(f"{number}: {line}\n" for number, line in enumerate(LINES)),
+        "".join(f"{line}\n" * 3 for line in LINES),
+        "".join(f"{line[:12]}\n{line[12:]}\n" for line in LINES),
+        PLAIN.replace("'loss': ", "'loss': np.float64(").replace(", 'learning", "), 'learning"),
+        "{'learning_rate': 0.1, 'batch': 4}\n" + PLAIN + "{'loss': 1.2",
+    ],
+    ids=[
+        "plain",
+        "list",
+        "curly",
+        "colour",
+        "ranks",
+        "hosts",
+        "interleaved",
+        "numbered",
+        "copies",
+        "wrapped",
+        "numpy",
+        "cut",
+    ],
+)
+def test_every_form_gives_the_same_losses(text):
+    run = load(text)
+    assert (run["loss"].values.tolist(), run.has_steps, run.source.position) == (LOSSES, False, (1, 1))
+
+
+def test_bars_give_steps_times_and_the_recipe():
+    report = explain(with_bars(STEPS[:12]))
+    assert report.run["loss"].steps.tolist() == STEPS[:12]
+    assert (report.progress.status, report.progress.seconds_left) == ("unfinished", 80)
+    assert (values(report)["learning_rate"], values(report)["warmup_steps"]) == (1e-4, 30)
+
+
+def test_other_bars_are_not_taken_for_the_training_bar():
+    noise = "Map: 100%|###| 999/999 [00:01<00:00, 9 examples/s]\n"
+    evaluation = bar(7, 7) + "\n{'eval_loss': 1.5, 'eval_runtime': 2.0, 'epoch': 1.0}\n" + bar(100)
+    run = load(noise + with_bars(STEPS[:10]) + evaluation + with_bars(STEPS[10:])[len(bar(0)) :])
+    assert (run["loss"].steps.tolist(), run["eval_loss"].steps.tolist(), run.state.max_steps) == (
+        STEPS,
+        [100],
+        200,
+    )
+
+
+def test_buffered_rows_get_their_steps_from_the_epochs():
+    closing = {"train_runtime": 200.0, "train_steps_per_second": 1.0, "train_loss": 1.2, "epoch": 2.0}
+    run = load("".join(map(bar, range(201))) + f"\n{PLAIN}{closing}\n")
+    assert (run["loss"].steps.tolist(), run.source.repairs) == (STEPS, ("steps-inferred",))
+
+
+def test_what_a_real_trainer_prints(tmp_path, capsys):
+    config = LlamaConfig(
+        vocab_size=20, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    data = [{"input_ids": [n % 20, 1, 2], "labels": [n % 20, 1, 2]} for n in range(61)]
+    args = TrainingArguments(
+        str(tmp_path),
+        learning_rate=3e-3,
+        lr_scheduler_type="cosine",
+        warmup_steps=6,
+        num_train_epochs=3,
+        logging_steps=2,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        use_cpu=True,
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = Trainer(LlamaForCausalLM(config), args, train_dataset=data)
+    trainer.train()
+    trainer.save_state()
+    printed, saved = explain(capsys.readouterr().out), explain((tmp_path / "trainer_state.json").read_text())
+    assert printed.run["loss"].values == pytest.approx(saved.run["loss"].values, rel=1e-3)
+    expected = {"lr_scheduler_type": "cosine", "learning_rate": 3e-3, "warmup_steps": 6}
+    assert expected.items() <= values(printed).items()
+    assert (expected | {"effective_batch_size": 4, "dataset_size": 61}).items() <= values(saved).items()
+    assert printed.release.since(5, 0) and saved.release.since(5, 0)
+
+
+def test_a_dead_run_keeps_its_equal_rows():
+    text = "{'loss': 1.5, 'grad_norm': 1.0}\n" + "{'loss': 0.0, 'grad_norm': nan}\n" * 4
+    assert len(load(text)["loss"]) == 5
+    assert math.isnan(load(text)["grad_norm"].values[-1])
+
+
+@pytest.mark.parametrize("separator", ["\t", " | ", "    ", " "])
+def test_a_notebook_table(separator):
+    lines = [
+        ["Step", "Training Loss", "Validation Loss", "Wer"],
+        ["100", "No log", "2.5", "0.9"],
+        ["200", "1.5", "nan", "0.8"],
+    ]
+    run = load(
+        "[200/900 01:00 < 03:30, 3.3 it/s, Epoch 1/5]\n" + "\n".join(map(separator.join, lines)) + "\n"
+    )
+    assert (run["loss"].steps.tolist(), run["eval_wer"].values.tolist(), run.state.max_steps) == (
+        [200],
+        [0.9, 0.8],
+        900,
+    )
+
+
+def test_several_runs_in_one_file():
+    text = with_bars(STEPS[:5]) + "torch.OutOfMemoryError: CUDA out of memory.\n" + with_bars()
+    assert (load(text).source.position, len(load(text)["loss"]), load(text).crash) == ((2, 2), 20, None)
+    assert load(text, run=1).crash.kind == "out-of-memory"
+    with pytest.raises(RunloreError, match="no run 3"):
+        load(text, run=3)
+
+
+def test_a_resumed_launch_continues_its_run():
+    run = load(with_bars(STEPS[:13]) + with_bars(STEPS[10:]))
+    assert (run["loss"].steps.tolist(), run.restarts, run.source.position) == (STEPS, (100,), (1, 1))
+
+
+def test_a_crash_belongs_in_the_story():
+    error = (
+        "Traceback (most recent call last):\n  File 'a.py'\ntorch.OutOfMemoryError: CUDA out of memory. "
+        "Tried 2 GiB\nChildFailedError:\n"
+    )
+    report = explain(with_bars(STEPS[:9]) + error)
+    assert "ran out of memory" in " ".join(report.story)
+    assert alarms(report) == {"run-ended-early"}
+    assert explain(error + with_bars()).run.crash is None
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("{'objective/kl': -80.0}", {"ppo-negative-kl"}),
+        ("{'objective/kl': -1.5}", set()),
+        ("{'loss': nan, 'epoch': 1.3}", {"nan-shown-as-zero-loss"}),
+        ("{'loss': 0.0, 'epoch': 7.3}", set()),
+        ("{'loss': 1.1}\n{'loss': 1.2}\n{'loss': 1.5}\n{'loss': 1.4}", set()),
+    ],
+)
+def test_only_strong_evidence_convicts_an_excerpt(text, expected):
+    assert alarms(explain(text)) == expected
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.integers(0, 3000),
+            st.integers(0, 40),
+            st.sampled_from(["", "\0", "{", "}", "'", "\n", "e999", "nan", "-", "9" * 30]),
+        ),
+        max_size=5,
+    )
+)
+def test_damage_gives_a_report_or_a_clear_error(edits):
+    text = with_bars()
+    for place, length, patch in edits:
+        text = text[:place] + patch + text[place + length :]
+    try:
+        outcome = explain(text).verdict
+    except RunloreError as error:
+        outcome = str(error)
+    assert outcome
