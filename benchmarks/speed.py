@@ -6,12 +6,15 @@ With no argument it uses the bundled example, and healthy logs of 100,000 and 1,
 writes itself. Each figure is the least of several runs of a fresh process. Needs a Unix.
 """
 
+import compileall
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import runlore
 
 EXAMPLE = Path(__file__).parents[1] / "src" / "runlore" / "examples" / "healthy" / "trainer_state.json"
 LARGE = 1_000_000
@@ -59,6 +62,8 @@ def compare(log: Path) -> None:
 
 
 def main() -> None:
+    # As pip does on install; a checkout may have no bytecode yet.
+    compileall.compile_dir(Path(runlore.__file__).parent, quiet=1)
     print("| Log | runlore | Baseline | CPU ratio | Memory ratio |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(name) for name in sys.argv[1:]] or [EXAMPLE]

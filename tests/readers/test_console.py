@@ -97,6 +97,17 @@ def test_buffered_rows_get_their_steps_from_the_epochs():
     assert (run["loss"].steps.tolist(), run.source.repairs) == (STEPS, ("steps-inferred",))
 
 
+def test_the_banner_gives_settings_and_saves_give_checkpoints():
+    banner = (
+        "***** Running training *****\n  Num examples = 1,600\n  Num Epochs = 2\n  Total "
+        "optimization steps = 200\n"
+    )
+    saves = "".join(f"Saving model checkpoint to out/checkpoint-{step}\n" for step in (50, 100))
+    report = explain(banner + PLAIN + saves + "Deleting older checkpoint [out/checkpoint-50] due to args\n")
+    assert (values(report)["dataset_size"], values(report)["num_train_epochs"]) == (1600, 2)
+    assert (report.run["loss"].steps.tolist(), report.run.checkpoints) == (STEPS, (100,))
+
+
 def test_what_a_real_trainer_prints(tmp_path, capsys):
     config = LlamaConfig(
         vocab_size=20, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1

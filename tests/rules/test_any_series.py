@@ -15,9 +15,9 @@ from runlore.render.terminal import Screen, report_text
 from logs import NEW_FIELDS, dpo_state, explain, grpo_state, make_state, ppo_state
 
 EXTRA = [
-    "eval_loss", "eval_accuracy", "eval_wer", "eval_runtime", "mean_token_accuracy", "memory(GiB)", "step_time",
-    "elapsed_time", "num_tokens", "training_step_time", "kl", "completions/max_length", "eval_rewards/chosen",
-    "eval_logps/chosen", "sampling/importance_sampling_ratio/mean",
+    "eval_loss", "eval_accuracy", "eval_wer", "eval_runtime", "mean_token_accuracy", "memory(GiB)",
+    "step_time", "elapsed_time", "num_tokens", "training_step_time", "kl", "completions/max_length",
+    "eval_rewards/chosen", "eval_logps/chosen", "sampling/importance_sampling_ratio/mean",
 ]  # fmt: skip
 FAMILIES = [
     set(state["log_history"][0]) - {"step"}

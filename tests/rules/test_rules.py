@@ -83,6 +83,12 @@ def test_no_checkpoint_is_named_when_saves_went_by_epoch():
     assert explain(state).salvage.checkpoint is None
 
 
+def test_no_checkpoint_is_named_that_was_rotated_out():
+    state = make_state(metrics={"loss": after(251, 0.0, LOSS)})
+    assert explain(state, {"args.json": {"save_total_limit": 3}}).salvage.checkpoint == 200
+    assert explain(state, {"args.json": {"save_total_limit": 2}}).salvage.checkpoint is None
+
+
 def test_a_missing_input_names_the_key_to_log():
     unchecked = {item.rule: item.why for item in explain(supervised(grad_norm=None)).not_checked}
     assert (unchecked["overfitting"], unchecked["zero-gradient"]) == ("no eval_loss", "no grad_norm")

@@ -1,5 +1,6 @@
-"""The `runlore` command: each subcommand parses, calls the library and prints."""
+"""The `runlore` command: each subcommand parses, imports what it needs, calls it and prints."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -56,3 +57,5 @@ def main() -> None:
       runlore outputs/my-run
       runlore recipe outputs/my-run --format python
     """
+    # The matrices here are tiny, and OpenBLAS's idle threads would burn more CPU than the analysis.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

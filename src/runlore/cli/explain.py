@@ -2,17 +2,15 @@
 
 import json
 import sys
-from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from runlore import diagnose
 from runlore.cli.shared import run_option, screen, show
-from runlore.config import find_config, with_flags
-from runlore.readers import load
-from runlore.render.terminal import report_text
-from runlore.report import SEVERITIES, Severity
+
+if TYPE_CHECKING:
+    from runlore.report import Severity
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -23,7 +21,9 @@ _EXAMPLES = Path(__file__).parents[1] / "examples"
     "--format", "form", type=click.Choice(["text", "json", "markdown"]), default="text", show_default=True
 )
 @click.option(
-    "--fail-on", type=click.Choice(SEVERITIES), help="Exit with status 1 if a finding is this grave or worse."
+    "--fail-on",
+    type=click.Choice(["note", "warning", "error"]),
+    help="Exit with status 1 if a finding is this grave or worse.",
 )
 @click.option(
     "--ignore", multiple=True, metavar="RULE", help="Leave a rule out. Repeat it, or join names with commas."
@@ -36,7 +36,7 @@ _EXAMPLES = Path(__file__).parents[1] / "examples"
 def explain(
     path: str,
     form: str,
-    fail_on: Severity | None,
+    fail_on: "Severity | None",
     ignore: tuple[str, ...],
     settings: tuple[str, ...],
     position: int | None,
@@ -53,6 +53,11 @@ def explain(
       pbpaste | runlore - --format markdown
       runlore outputs/my-run --fail-on warning --ignore warmup-too-long
     """
+    from runlore import diagnose
+    from runlore.config import find_config, with_flags
+    from runlore.readers import load
+    from runlore.render.terminal import report_text
+
     config = with_flags(find_config(Path.cwd()), ignore, settings)
     report = diagnose.explain(load(path, run=position), ignore=config.ignore, options=config.options)
     if form == "json":
@@ -76,6 +81,12 @@ def demo(name: str) -> None:
     Example:
       runlore demo healthy
     """
+    from dataclasses import replace
+
+    from runlore import diagnose
+    from runlore.readers import load
+    from runlore.render.terminal import report_text
+
     run = load(_EXAMPLES / name / "trainer_state.json")
     run = replace(run, source=replace(run.source, path=f"examples/{name}/trainer_state.json"))
     show(report_text(diagnose.explain(run), screen()))

@@ -3,8 +3,6 @@
 import click
 
 from runlore.cli.shared import run_option, show
-from runlore.diagnose import explain
-from runlore.readers import load
 
 
 @click.command(short_help="Print the recipe that made a run.")
@@ -21,6 +19,8 @@ def recipe(path: str, form: str, position: int | None) -> None:
       runlore recipe outputs/my-run > recipe.yaml
       runlore recipe trainer_state.json --format python
     """
+    from runlore.diagnose import explain
+    from runlore.readers import load
     from runlore.render.recipe import recipe_json, recipe_python, recipe_yaml
 
     write = {"yaml": recipe_yaml, "python": recipe_python, "json": recipe_json}[form]

@@ -3,9 +3,6 @@
 import click
 
 from runlore.cli.shared import screen, show
-from runlore.render.rule_pages import sections
-from runlore.render.terminal import rule_list, rule_text
-from runlore.rules import RULES, rule_named
 
 
 @click.command(short_help="List the rules, or explain one.")
@@ -17,6 +14,10 @@ def rules(name: str | None) -> None:
     Example:
       runlore rules overfitting
     """
+    from runlore.render.rule_pages import sections
+    from runlore.render.terminal import rule_list, rule_text
+    from runlore.rules import RULES, rule_named
+
     if name is None:
         show(rule_list(list(RULES.values()), screen()))
     else:

@@ -3,10 +3,12 @@
 import os
 import shutil
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
-from runlore.render.terminal import Screen
+if TYPE_CHECKING:
+    from runlore.render.terminal import Screen
 
 _NARROWEST, _WIDEST = 50, 110
 
@@ -19,7 +21,9 @@ run_option = click.option(
 )
 
 
-def screen() -> Screen:
+def screen() -> "Screen":
+    from runlore.render.terminal import Screen
+
     interactive = sys.stdout.isatty()
     width = shutil.get_terminal_size().columns if interactive or "COLUMNS" in os.environ else 80
     colour = interactive and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"

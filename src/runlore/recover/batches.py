@@ -104,7 +104,7 @@ def _exact_length(inside: list[tuple[int, float]], points: list[tuple[int, float
 def _planned_epochs(run: Run, epoch: _Epoch | None) -> int | None:
     """The epochs asked for, if the run was sized in whole epochs and not by max_steps."""
     planned, epochs = run.state.max_steps, run.state.num_train_epochs
-    if not (planned and epochs and epoch and 1 <= epochs < STREAMING_EPOCHS and epochs.is_integer()):
+    if not (planned and epochs and epoch and 1 <= epochs < STREAMING_EPOCHS and not epochs % 1):
         return None
     per_epoch = planned / epochs
     return int(epochs) if per_epoch.is_integer() and abs(per_epoch - epoch.steps) < 1 else None

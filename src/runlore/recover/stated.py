@@ -65,7 +65,7 @@ def confirm_rates(run: Run, stated: dict[str, Given], rates: RateHistory) -> Rat
     if not fit or len(fit.skips) > len(rates.skips) + 1:
         return rates
     recipe = {
-        name: Setting(stated[name].value, "given", f"in {stated[name].file}; it gives the logged rates")
+        name: Setting(stated[name].value, "given", f"{stated[name].file} and the log")
         for name in _SCHEDULE_KEYS
         if name in stated
     }
@@ -90,8 +90,8 @@ def join(run: Run, recipe: Recipe, stated: dict[str, Given]) -> tuple[Recipe, li
         ):
             disagreements.append(Disagreement(name, given.value, logged.value, given.file))
         elif not (of_schedule and refuted):
-            agrees = "; the log agrees" if logged and _same(name, logged.value, given.value) else ""
-            joined[name] = Setting(given.value, "given", f"in {given.file}{agrees}")
+            agrees = " and the log" if logged and _same(name, logged.value, given.value) else ""
+            joined[name] = Setting(given.value, "given", given.file + agrees)
     if refuted and not any(item.setting in _SCHEDULE_KEYS for item in disagreements):
         kind = stated["lr_scheduler_type"]
         disagreements.append(

@@ -43,7 +43,9 @@ def plot(
     mark_columns, mark_levels = _column_means(canvas, marks.finite, 1)
     everything = np.concatenate([levels, mark_levels, [0.0] * (from_zero or not len(levels))])
     low, high = float(everything.min()), float(everything.max())
-    if not from_zero and len(columns) > 20:
+    if from_zero:
+        high = float(series.finite.values.max(initial=high))
+    elif len(columns) > 20:
         # A steep opening would flatten all that follows, so it may run off the top.
         rest = np.append(
             levels[columns > 0.06 * canvas.width * across], mark_levels[mark_columns > 0.06 * canvas.width]

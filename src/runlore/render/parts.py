@@ -31,6 +31,10 @@ _REPAIRS = {
     "utf-32": "decoded UTF-32",
     "zero-filled": "found zero bytes from an interrupted write",
 }
+_ROUTINE = (
+    "logging_steps", "eval_steps", "max_steps", "seed", "save_strategy", "save_total_limit", "optim",
+    "load_best_model_at_end", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
+)  # fmt: skip
 _MOST_CHART_COLUMNS = 100
 
 
@@ -51,18 +55,7 @@ def value_text(value: Any) -> str:
 def recipe_rows(report: Report, everything: bool) -> list[tuple[str, str, str, str]]:
     """Name, value, certainty and reason. Unless asked for, what adds nothing to the story is left out."""
     recipe = report.recipe
-    plain = {
-        "logging_steps",
-        "eval_steps",
-        "max_steps",
-        "seed",
-        "save_strategy",
-        "save_total_limit",
-        "load_best_model_at_end",
-    }
-    plain |= {"adam_beta1", "adam_beta2", "adam_epsilon"} | {
-        name for name in ("fp16", "bf16") if name in recipe and not recipe[name].value
-    }
+    plain = {*_ROUTINE, *(name for name in ("fp16", "bf16") if name in recipe and not recipe[name].value)}
     if "schedule_steps" in recipe and recipe["schedule_steps"].value == report.progress.planned_steps:
         plain.add("schedule_steps")
     return [

@@ -14,11 +14,13 @@ _WANTED = (
 )  # fmt: skip
 _WANTED_FOR = {
     "dpo": ("beta",), "kto": ("beta",), "orpo": ("beta",), "cpo": ("beta",), "ppo": ("kl_coef",),
-    "rloo": ("num_generations",), "grpo": ("beta", "reward_weights", "num_generations", "max_completion_length"),
+    "rloo": ("num_generations",),
+    "grpo": ("beta", "reward_weights", "num_generations", "max_completion_length"),
 }  # fmt: skip
 _TRAINING_ARGUMENTS = {
-    *_WANTED, "lr_scheduler_kwargs", "num_train_epochs", "fp16", "bf16", "logging_steps", "eval_steps", "eval_strategy", "adam_beta1",
-    "adam_beta2", "adam_epsilon", "metric_for_best_model", "greater_is_better", "save_total_limit",
+    *_WANTED, "lr_scheduler_kwargs", "num_train_epochs", "fp16", "bf16", "logging_steps", "eval_steps",
+    "eval_strategy", "adam_beta1", "adam_beta2", "adam_epsilon", "metric_for_best_model",
+    "greater_is_better", "save_total_limit",
 }  # fmt: skip
 _NEAREST_TO_DEEPSPEED = {
     "WarmupLR": "constant_with_warmup",
@@ -88,7 +90,7 @@ def recipe_python(report: Report) -> str:
     if others := [
         f"#   {name}={s.value!a}{_remark(s)}" for name, s in recipe.items() if name not in _TRAINING_ARGUMENTS
     ]:
-        lines += ["# Also recovered, but no argument of this class:", *others]
+        lines += ["# Also known, and not passed above:", *others]
     return "\n".join(
         [*lines, *(line for text in remarks for line in _comment(text)), *_closing_comments(report)]
     )

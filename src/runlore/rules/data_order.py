@@ -41,7 +41,7 @@ def epoch_staircase(facts: Facts, *, min_drop: float = 0.1) -> Iterator[Finding]
         ends += 1
         earlier, before, after, later = (mean(part if len(part) else parts[2]) for part in parts)
         error = noise(loss.values[edges[0] : edges[2]]) * math.sqrt(2 / len(parts[1]))
-        if before > 0 and before - after > max(
+        if 0 < before < 1.15 * earlier and before - after > max(
             min_drop * before, 2 * (earlier - before), 2 * (after - later), 3 * error
         ):
             drops[loss.span(edges[2] - 1, edges[2])] = 1 - after / before
@@ -99,7 +99,8 @@ def unshuffled_data(facts: Facts, *, min_shift: float = 0.2, min_score: float = 
         for step in inside
         for later in inside
     )
-    if len(inside) <= 30 and (recurs or len(rises) > 1):
+    blew_up = binned.values[5:].max() > 4 * median(binned.values)
+    if len(inside) <= 30 and (recurs or (len(rises) > 1 and not blew_up)):
         places = listing([f"{step:,}" for step in inside], 4)
         yield Finding(
             "warning" if recurs else "note",

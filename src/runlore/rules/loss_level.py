@@ -35,7 +35,7 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Iter
     - transformers 4.46 or 4.47, which scale some models' losses wrongly.
     - A model or `compute_loss` that accepts `num_items_in_batch` and ignores it: the gap vanishes at
       accumulation 1.
-    Fix: Upgrade transformers, and divide a custom loss by `num_items_in_batch` or set
+    Fix: Leave 4.46 and 4.47 behind, and divide a custom loss by `num_items_in_batch` or set
     `trainer.model_accepts_loss_kwargs = False`. The model usually still converges, but clipping bites harder.
     Harmless: A summed loss such as CTC, where `eval_loss` is as large, and the smaller gap that dropout
     leaves.
@@ -83,7 +83,12 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Iter
         if steps
         else ""
     )
-    yield Finding("warning", f"{sign}.{known}", evidence={"factor": None if math.isnan(factor) else factor})
+    yield Finding(
+        "warning",
+        f"{sign}.{known}",
+        evidence={"factor": None if math.isnan(factor) else factor},
+        causes=loss_scaled_by_accumulation.page.causes[facts.release.since(4, 48) :],
+    )
 
 
 def _ratios_to_evaluation(facts: Facts, loss: Series) -> np.ndarray:

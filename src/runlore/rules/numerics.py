@@ -14,9 +14,10 @@ from runlore.stats import Flags, Floats, final_stretch, mean, median, true_spans
 from runlore.words import count, number, percent
 
 _DEAD_RUN_EFFECTS = (
-    "all-labels-masked", "constant-prediction", "divergence", "dpo-stuck-at-ln2", "eval-frozen", "eval-loss-nan",
-    "grad-norm-spike", "loss-spike", "not-learning", "preference-nan", "reward-collapse", "reward-flat",
-    "zero-gradient", "best-checkpoint-lost", "completions-hit-cap", "grpo-zero-reward-variance",
+    "all-labels-masked", "constant-prediction", "divergence", "dpo-stuck-at-ln2", "eval-frozen",
+    "eval-loss-nan", "grad-norm-spike", "loss-spike", "not-learning", "preference-nan", "reward-collapse",
+    "reward-flat", "zero-gradient", "best-checkpoint-lost", "completions-hit-cap",
+    "grpo-zero-reward-variance",
 )  # fmt: skip
 # Rounded to four decimals, a loss can slide to 0.0, but not from this high in one row.
 _ORDINARY_LOSS = 0.01

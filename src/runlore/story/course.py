@@ -89,7 +89,11 @@ def _second_wind(facts: Facts, series: Series, sign: int) -> Iterator[str]:
     gains = levels[:-2] - levels[2:]
     for first, last in true_spans(np.abs(gains) < 0.3 * gains[_BINS // 5 :].max()):
         level, later = levels[last + 1], levels[last + 1] - levels[-1]
-        flat = abs(levels[first] - level) < 0.4 * later
+        epoch = float(facts.epochs_at(steps[last + 2 : last + 3])[0])
+        # A plateau that ends with its epoch is a step of the usual staircase.
+        flat = abs(levels[first] - level) < 0.4 * later and not (
+            epoch > 0.8 and min(epoch % 1, -epoch % 1) < 0.15
+        )
         if (
             last - first >= 4
             and last < len(gains) - 3

@@ -80,7 +80,12 @@ def extent(facts: Facts) -> Iterator[str]:
 def schedule(facts: Facts) -> Iterator[str]:
     rates, logged = facts.rates, facts.run["learning_rate"].finite.values
     if rates.in_warmup:
-        yield f"Its rate is still warming up, at {number(logged[-1])}."
+        state = (
+            "is still warming up, at"
+            if facts.progress.status in ("unfinished", "unknown")
+            else "never left warmup, and reached"
+        )
+        yield f"Its rate {state} {number(logged[-1])}."
     elif rates.changes:
         yield f"Its schedule changes after step {listing([f'{change.step:,}' for change in rates.changes])}."
     elif rates.schedule and len(logged) > 1:

@@ -41,6 +41,8 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
         advice = (
             f"No checkpoint from before then is left (the oldest is checkpoint-{known[0]}), so start again."
         )
+    elif _saves_by_steps(facts) and good >= (facts.run.state.save_steps or 0):
+        advice = "By `save_total_limit`, the checkpoints from before then were deleted."
     elif _saves_by_steps(facts):
         advice = (
             f"With `save_steps={facts.run.state.save_steps}` nothing was saved by then, "
@@ -61,5 +63,8 @@ def _saves_by_steps(facts: Facts) -> bool:
 
 
 def _on_save_grid(facts: Facts, step: int) -> list[int]:
-    interval = facts.run.state.save_steps
-    return [step // interval * interval] if interval and step >= interval and _saves_by_steps(facts) else []
+    interval, limit = facts.run.state.save_steps, facts.run.given.get("save_total_limit")
+    if not interval or step < interval or not _saves_by_steps(facts):
+        return []
+    rotated_out = limit and facts.run.last_step // interval - step // interval >= limit.value
+    return [] if rotated_out else [step // interval * interval]
