@@ -69,6 +69,7 @@ def test_effects_fold_under_the_earliest_cause():
         ("divergence", None),
         ("nan-shown-as-zero-loss", "divergence"),
         ("eval-loss-nan", "divergence"),
+        ("best-checkpoint-lost", "divergence"),
     ]
     assert (report.salvage.checkpoint, report.salvage.confirmed) == (100, False)
 

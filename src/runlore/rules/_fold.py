@@ -32,7 +32,7 @@ def fold(findings: list[Finding], rules: Mapping[str, Rule], slack: int) -> list
                 replace(finding, caused_by=cause.rule) for finding in pending if explains(cause, finding)
             ]
             pending = [finding for finding in pending if not explains(cause, finding)]
-        families.append(family)
+        families.append([root, *sorted(family[1:], key=lambda effect: not effect.reaches("warning"))])
     families.sort(key=lambda family: (not family[0].reaches("warning"), _onset(family[0])))
     return [finding for family in families for finding in family]
 

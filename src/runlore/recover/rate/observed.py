@@ -32,6 +32,11 @@ class Observed:
     def __getitem__(self, rows: slice | Ints | Flags) -> "Observed":
         return replace(self, steps=self.steps[rows], values=self.values[rows], slack=self.slack[rows])
 
+    @property
+    def reaches_end(self) -> bool:
+        """Whether too little of the plan comes after the last row to hide a closing decay."""
+        return self.planned is not None and bool(self.steps[-1] >= 0.98 * self.planned)
+
     @cached_property
     def last_top(self) -> int:
         """The last row before the rate first falls."""

@@ -60,8 +60,7 @@ class Proof:
             return False
         if self.flat:
             # A flat rate may yet decay.
-            reach = rates.steps[-1] + np.diff(rates.steps, prepend=0).max()
-            return len(rates) > 2 and reach >= (rates.planned or np.inf) and self.unrivalled("kind")
+            return len(rates) > 2 and rates.reaches_end and self.unrivalled("kind")
         # Each option or free length takes a row to prove, and near its top one curve is like another.
         if len(self.falling) < 3 + len(options) + (not self.on_plan) + 3 * rates.rounded:
             return False

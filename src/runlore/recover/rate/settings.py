@@ -64,14 +64,13 @@ def _warmup_why(proof: Proof) -> str:
 def from_constant(rates: Observed, run: Run, from_start: bool) -> Recipe:
     """Every row shows the same rate."""
     value, rows = float(rates.values[0]), len(rates)
-    ended = rates.planned is not None and run.last_step >= rates.planned
     if not from_start:
         return {
             "learning_rate": Setting(
                 value, "estimate", f"the rate in all {count(rows, 'row')} of this excerpt"
             )
         }
-    exact = run.source.format == "trainer_state" and ended and rows > 2
+    exact = run.source.format == "trainer_state" and rates.reaches_end and rows > 2
     recipe = {
         "lr_scheduler_type": Setting("constant", _sure(exact), f"all {rows:,} logged rates are equal"),
         "learning_rate": Setting(value, _sure(exact), "the level that the rate holds"),
