@@ -1,8 +1,11 @@
 import os
+import tempfile
 
 from hypothesis import HealthCheck, settings
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_OFFLINE"] = "1"
+_DATASETS_CACHE = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
 
 # Seeded and quick by default. EXAMPLES=2000 makes a deep run.
 settings.register_profile(

@@ -42,7 +42,7 @@ def explain(
             progress=facts.progress,
             release=facts.release,
             main_metric=facts.main_metric,
-            verdict=story.verdict(facts, findings),
+            verdict=story.verdict(facts, findings, not_checked),
             story=story.tell(facts, findings, forecast),
             recipe=facts.recipe,
             disagreements=facts.disagreements,

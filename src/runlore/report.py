@@ -64,6 +64,8 @@ class Finding:
     causes: tuple[str, ...] = ()
     # Where the fault spoils all later training: the last step that it left sound.
     last_good_step: int | None = None
+    # The advice as new recipe values, where it is a matter of settings.
+    changes: Mapping[str, Any] = field(default_factory=dict)
     rule: str = ""
     caused_by: str | None = None
 
@@ -187,15 +189,15 @@ class Report:
             "forecast": self.forecast and asdict(self.forecast),
             "no_forecast": self.no_forecast,
         }
-        return {key: _strict(value) for key, value in document.items()}
+        return {key: strict_json(value) for key, value in document.items()}
 
 
-def _strict(value: Any) -> Any:
+def strict_json(value: Any) -> Any:
     """Plain JSON types only, with non-finite numbers as strings."""
     if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [strict_json(item) for item in value]
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):

@@ -157,6 +157,8 @@ def from_arguments(
     if kind not in {*_CURVES, *ENDLESS_KINDS, "cosine_with_restarts", "warmup_stable_decay"}:
         return None
     try:
+        if kind in DEEPSPEED_KINDS:
+            return _deepspeed(kind, peak, warmup, length, options)
         floor_ratio = float(options.get("min_lr_rate") or options.get("min_lr_ratio") or 0)
         decay_steps = int(options.get("num_decay_steps") or 0)
         stable, timescale = options.get("num_stable_steps"), options.get("timescale")
@@ -178,3 +180,20 @@ def from_arguments(
         )
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+def _deepspeed(kind: str, peak: float, warmup: int, length: int, options: dict[str, Any]) -> Schedule:
+    cosine = kind == "WarmupCosineLR"
+    known = {"warmup_type", *(("cos_min_ratio", "warmup_min_ratio") if cosine else ("warmup_min_lr",))}
+    if options.keys() - known or options.get("warmup_type", "log") not in ("log", "linear"):
+        raise ValueError
+    return Schedule(
+        kind,
+        peak,
+        max(warmup, 2),
+        length,
+        floor=float(options.get("warmup_min_lr", 0)),
+        floor_ratio=float(options.get("cos_min_ratio", 1e-4 if cosine else 0)),
+        start_ratio=float(options.get("warmup_min_ratio", 0)),
+        warmup_curve=options.get("warmup_type", "log"),
+    )

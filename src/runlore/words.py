@@ -54,6 +54,11 @@ def shorten(text: str, most: int = 80) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough for one line of ours."""
+    return shorten(next(iter(str(error).strip().splitlines()), type(error).__name__), 300)
+
+
 def printable(text: str) -> str:
     """The text with whatever could steer a terminal spelt out as an escape."""
     if text.isprintable():

@@ -99,7 +99,8 @@ def test_buffered_rows_get_their_steps_from_the_epochs():
 
 def test_the_banner_gives_settings_and_saves_give_checkpoints():
     banner = (
-        "***** Running training *****\n  Num examples = 1,600\n  Num Epochs = 2\n  Total "
+        "***** Running training *****\n  Num examples = 1,600\n  Num Epochs = 2\n  Total train batch "
+        "size = 16\n  Total "
         "optimization steps = 200\n"
     )
     saves = "".join(f"Saving model checkpoint to out/checkpoint-{step}\n" for step in (50, 100))
@@ -217,3 +218,67 @@ def test_damage_gives_a_report_or_a_clear_error(edits):
     except RunloreError as error:
         outcome = str(error)
     assert outcome
+
+
+def test_an_early_stop_gets_no_invented_steps():
+    closing = {"train_runtime": 100.0, "train_steps_per_second": 2.0, "train_loss": 1.2, "epoch": 1.0}
+    assert not load("\n".join([*LINES[:10], str(closing)])).has_steps
+
+
+def test_an_evaluation_bar_of_the_same_length_is_not_training():
+    evaluation = "".join(f"\r{n}/200 [00:{n // 20:02}<00:01]" for n in range(0, 201, 20))
+    run = load(with_bars(STEPS[:6]) + evaluation + "\n{'eval_loss': 1.5, 'epoch': 0.6}\n")
+    assert (run.last_step, run.restarts) == (60, ())
+
+
+def test_an_error_that_training_outlived_is_no_crash():
+    ignored = (
+        "Exception ignored in: "
+        "<function f>\nTraceback (most recent call last):\n  File 'a'\nAssertionError: child\n"
+    )
+    assert load(with_bars(STEPS[:9]) + ignored).crash is None
+    assert load(with_bars(STEPS[:9]) + "ValueError: caught\n" + bar(95)).crash is None
+
+
+def test_a_table_cut_inside_its_last_number():
+    run = load("Step\tTraining Loss\n10\t1.500000\n20\t1.4")
+    assert (run["loss"].values.tolist(), run.source.repairs) == ([1.5], ("truncated",))
+
+
+def test_one_lost_copy_does_not_keep_the_rest():
+    assert (
+        load("".join(f"{line}\n" * (1 + (line != LINES[7])) for line in LINES))["loss"].values.tolist()
+        == LOSSES
+    )
+
+
+def test_a_resume_between_rows_without_steps():
+    again = "".join(f"{row(step) | {'epoch': 2 + step / 100}}\n" for step in STEPS[:5])
+    assert "loss-jump-after-resume" in alarms(
+        explain(f"{PLAIN}Continuing training from global step 200\n{again}")
+    )
+
+
+def rows_of(**columns):
+    return "".join(
+        f"{dict(zip(columns, cells, strict=True))}\n" for cells in zip(*columns.values(), strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "rule"),
+    [
+        (rows_of(loss=[1.2, 0.9, 7.5, 7.6]), "divergence"),
+        (rows_of(eval_loss=[1.1, 1.0, 1.15, 1.4, 1.7]), "overfitting"),
+        (rows_of(loss=[0.0] * 2, grad_norm=[1.41421] * 2), "deepspeed-frozen-grad-norm"),
+        (rows_of(loss=[11.9312] * 3, grad_norm=[0.0] * 3), "uniform-output"),
+        (rows_of(loss=[2.1] * 4, learning_rate=[0.0] * 4, epoch=[0.1, 0.2, 0.3, 0.4]), "fp16-overflow-stall"),
+        (
+            rows_of(loss=[1, 0.9, 0.8, 0.8, 0.81, 0.8], learning_rate=[2e-6, 1e-6, 0, 0, 0, 0]),
+            "schedule-length-mismatch",
+        ),
+        ("Step\tTraining Loss\tValidation Loss\n100\t1.2\tNo log\n200\t1.1\tNo log\n", "eval-loss-missing"),
+    ],
+)
+def test_short_pastes_with_a_plain_signature(text, rule):
+    assert alarms(explain(text)) == {rule}

@@ -180,3 +180,28 @@ def dated(fields, loss, offset):
 )
 def test_release_range(state, oldest, newest):
     assert explain(state).release.to_dict() == {"oldest": oldest, "newest": newest}
+
+
+@pytest.mark.parametrize(("batches", "accumulation", "every"), [(25, 4, 10), (63, 8, 20), (25, 4, 2)])
+def test_epochs_that_each_start_afresh(batches, accumulation, every):
+    whole = math.ceil(batches / accumulation)
+    state = make_state(
+        60, every=every, metrics={"epoch": lambda s: s // whole + s % whole * accumulation / batches}
+    )
+    recipe = values(explain(state | {"epoch": state["log_history"][-1]["epoch"]}))
+    assert (recipe["steps_per_epoch"], recipe["gradient_accumulation_steps"]) == (
+        batches / accumulation,
+        accumulation,
+    )
+
+
+def test_a_summary_that_counts_only_the_last_launch():
+    report = explain(closed(make_state(best_global_step=None), train_steps_per_second=1.0, train_loss=0.9))
+    assert [(event.kind, event.step) for event in report.events] == [("resume", 300)]
+    assert (report.progress.steps_per_second, report.findings) == (1, ())
+
+
+def test_a_resume_under_the_default_intervals():
+    state = make_state(3000, every=500, save_steps=500)
+    report = explain(closed(state, train_loss=state["log_history"][-1]["loss"] / 6))
+    assert [(event.kind, event.step) for event in report.events] == [("resume", 2500)]

@@ -125,3 +125,31 @@ def test_the_story_tells_of_phases():
     parts = " ".join(explain(grpo_state(noisy(lambda s: min(0.35, s / 300), 0.1))).story)
     assert "format saturates at 1 by step 2" in parts
     assert "stalls near 0.35" in parts
+
+
+def test_a_blow_up_in_the_last_rows_is_divergence():
+    assert "divergence" in alarms(
+        explain(make_state(1000, every=1, metrics={"loss": noisy(after(980, 1.6, descent))}))
+    )
+    assert "divergence" in alarms(
+        explain(make_state(3000, every=500, metrics={"loss": after(3000, 7.6, descent)}))
+    )
+
+
+def test_frequent_overflows_under_a_constant_rate():
+    state = supervised(learning_rate=1e-4, grad_norm=lambda step: math.inf if step % 6 == 0 else 1.0)
+    assert alarms(explain(state)) == {"fp16-overflow-stall"}
+
+
+def test_an_easy_evaluation_set_is_no_sign_of_a_scaled_loss():
+    scores = {
+        "eval_a_loss": lambda s: descent(s) / 5,
+        "eval_a_runtime": 1,
+        "eval_b_loss": descent,
+        "eval_b_runtime": 1,
+    }
+    assert not alarms(explain(evaluated(**scores)))
+
+
+def test_a_short_log_is_not_cleared_outright():
+    assert "too few for" in explain(make_state(until=12)).verdict

@@ -9,6 +9,7 @@ import click
 from runlore.cli.explain import demo, explain
 from runlore.cli.recipe import recipe
 from runlore.cli.rules import rules
+from runlore.cli.train import train
 from runlore.errors import RunloreError
 from runlore.words import printable, suggestion
 
@@ -43,7 +44,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[explain, recipe, rules, demo],
+    commands=[explain, recipe, rules, train, demo],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="runlore")

@@ -89,6 +89,9 @@ class Columns:
         training = self._rows_with(columns, _TRAINING_MARKS)
         closing = self._rows_with(columns, (*_SUMMARY_MARKS, "train_runtime")) & ~training
         closing &= self._rows_with(columns, _SUMMARY_MARKS) | ~self._rows_with(columns, ("eval_runtime",))
+        if (training & (evaluating := self._rows_with(columns, ("eval_loss",)))).any():
+            # In a notebook's table every line is a row, even one that reads "No log".
+            training |= evaluating
         steps, has_steps = self._steps(columns.pop("step", None), training)
         live, restarts = _final_timeline(steps, training)
         summaries = tuple(_row(columns, place, steps) for place in np.flatnonzero(closing & live)[-100:])

@@ -3,6 +3,7 @@
 import codecs
 import re
 import zlib
+from collections.abc import Iterator
 from typing import IO
 
 from runlore.errors import RunloreError
@@ -74,27 +75,26 @@ def to_utf8(data: bytes, repairs: list[str]) -> bytes:
 
 def _gunzip(data: bytes, repairs: list[str]) -> bytes:
     repairs.append("gzip")
-    # Measured first and unpacked second, so that a bomb costs no memory.
+    # Measured first and kept second, so that a bomb costs no memory.
     size = 0
-    for keep in (False, True):
-        parts, rest = [], data
-        while rest.startswith(_GZIP):
-            member, view, place = zlib.decompressobj(wbits=31), memoryview(rest), 0
-            while place < len(rest) and not member.eof:
-                try:
-                    part = member.decompress(view[place : place + 16_384])
-                except zlib.error as error:
-                    raise RunloreError(f"its gzip stream is damaged ({error})") from None
-                place += 16_384
-                size += 0 if keep else len(part)
-                if size > MAX_DECOMPRESSED_BYTES:
-                    raise RunloreError(
-                        f"it unpacks to more than the limit of {mebibytes(MAX_DECOMPRESSED_BYTES)}"
-                    )
-                if keep:
-                    parts.append(part)
-            rest = member.unused_data + rest[place:] if member.eof else b""
-    return b"".join(parts)
+    for part in _unpacked(data):
+        if (size := size + len(part)) > MAX_DECOMPRESSED_BYTES:
+            raise RunloreError(f"it unpacks to more than the limit of {mebibytes(MAX_DECOMPRESSED_BYTES)}")
+    return b"".join(_unpacked(data))
+
+
+def _unpacked(data: bytes) -> Iterator[bytes]:
+    """Every member, and as much as there is of one that was cut."""
+    place = 0
+    while data.startswith(_GZIP, place):
+        member = zlib.decompressobj(wbits=31)
+        while place < len(data) and not member.eof:
+            packed = data[place : place + 16_384]
+            try:
+                yield member.decompress(packed)
+            except zlib.error as error:
+                raise RunloreError(f"its gzip stream is damaged ({error})") from None
+            place += len(packed) - len(member.unused_data)
 
 
 def _wide_encoding(data: bytes) -> str | None:

@@ -14,6 +14,7 @@ _SIGNS = (
         rb"(?i)\A\s*(?:404|entry not found|repository not found|not found)",
         "it is a server's 'not found' reply",
     ),
+    (rb"\*\*\* \w+ metrics \*\*\*", "it is only the closing summary; give the lines before it too"),
     (rb"brain\.Event:", "it is a TensorBoard event file; give the run's trainer_state.json"),
     (rb'(?s)\A.{8}\{"(?:__metadata__|[^"]+":\{"dtype)', "it holds model weights"),
     (rb"[\0-\x06]", "it is a binary file"),

@@ -176,6 +176,8 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 def _real(value: Any) -> float | None:
     """A finite number, or None."""
+    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", value):
+        value = float(value)
     return float(value) if type(value) in (int, float) and abs(value) < 1e300 else None
 
 

@@ -1,6 +1,6 @@
 """Works out, from a `Run`, everything that is a matter of fact and not of judgement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -100,9 +100,17 @@ def recover(run: Run) -> Facts:
         **selection_settings(run),
         **_intervals(run),
     }
+    if "steps-inferred" in run.source.repairs:
+        # Nothing is surer than the steps that it rests on.
+        recipe = {
+            name: replace(s, certainty="likely") if s.certainty == "exact" else s
+            for name, s in recipe.items()
+        }
     recipe, disagreements = stated.join(run, recipe, given)
     batch = recipe.get("effective_batch_size")
-    progress = measure_progress(run, resumes[-1].step if resumes else 0, batch.value if batch else None)
+    progress = measure_progress(
+        run, resumes[-1].step if resumes else 0 if from_start else None, batch.value if batch else None
+    )
     events = [*resumes, *skips, *_change_events(rates)]
     events += [Event("crash", run.last_step, run.crash.line)] if run.crash else []
     ordered = tuple(sorted(events, key=lambda event: event.step))

@@ -85,20 +85,47 @@ def _epoch_length(run: Run) -> _Epoch | None:
 
 
 def _exact_length(inside: list[tuple[int, float]], points: list[tuple[int, float]]) -> Fraction | None:
-    """In the first pass, epoch = step x accumulation / micro-batches; some releases keep that up later."""
-    for step, epoch in sorted(inside, key=lambda point: point[1] > 1)[:1]:
-        fraction = Fraction(step / epoch).limit_denominator(_MOST_ACCUMULATION)
+    """Micro-batches over accumulation, if the unrounded epochs `inside` a pass allow only one value.
+
+    In the first pass, epoch = step / that. Later, some releases keep this up and others start each pass
+    afresh.
+    """
+    if not inside:
+        return None
+    step, epoch = min(inside, key=lambda point: point[1] > 1)
+    passes, rough = math.floor(epoch), step / epoch
+    if not rough < 1e12:
+        return None
+    guesses = [(rough, 0)]
+    guesses += [
+        ((step - passes * whole) / (epoch % 1), whole)
+        for whole in range(max(1, int(rough) - 1), int(rough) + 3)
+        if passes
+    ]
+    found = set()
+    for length, whole in guesses:
+        fraction = Fraction(length).limit_denominator(_MOST_ACCUMULATION if epoch < 1 else 128)
         # A fraction that needs as many digits as the float has is a coincidence.
-        if fraction < 1 / _MOST_ACCUMULATION or fraction.numerator * fraction.denominator > 1e12:
-            return None
-        agree = all(abs(s / fraction - e) < 0.011 for s, e in points if e < 1)
         if (
-            agree
-            and abs(float(fraction) * epoch / step - 1) < 1e-14
-            and (epoch < 1 or fraction.denominator <= 128)
+            fraction <= 0
+            or fraction.numerator * fraction.denominator > 1e12
+            or (whole and abs(whole - length) >= 1)
         ):
-            return fraction
-    return None
+            continue
+        exact = [point for point in inside if passes or point[1] < 1]
+        rounded = [point for point in points if passes or point[1] < 1]
+        if all(abs(_epoch_at(s, fraction, whole) - e) <= 1e-14 * e for s, e in exact) and all(
+            abs(_epoch_at(s, fraction, whole) - e) < 0.011 for s, e in rounded if e % 1
+        ):
+            found.add(fraction)
+    # Past the first pass, one point always has some fraction that gives it.
+    enough = epoch < 1 or len({s for s, _ in inside}) > 1 or len(points) > 5
+    return found.pop() if len(found) == 1 and enough else None
+
+
+def _epoch_at(step: int, length: Fraction, whole_steps: int) -> float:
+    passes, rest = divmod(step, whole_steps) if whole_steps else (0, step)
+    return passes + rest / float(length)
 
 
 def _planned_epochs(run: Run, epoch: _Epoch | None) -> int | None:

@@ -183,7 +183,11 @@ def _weights(run: Run, *extra: str) -> tuple[list[str], Floats, bool] | None:
             if np.abs(parts @ trial - reward).max() <= bound and (
                 unique or (trial == 1).all() or singular[-1] > 30 * bound
             ):
-                return keys, trial.astype(float), bool(unique and bound == slack)
+                return (
+                    keys,
+                    trial.astype(float),
+                    bool(unique and bound == slack and np.abs(trial - weights).max() < 1e-4),
+                )
     return None
 
 

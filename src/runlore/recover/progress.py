@@ -20,8 +20,10 @@ def starts_at_beginning(run: Run) -> bool:
     if run.has_steps:
         return bool(len(series)) and series.steps[0] <= (2 * series.interval if len(series) > 1 else 10)
     epochs = run["epoch"].at(series.steps[:50])
-    if len(epochs) < 2 or not np.isfinite(epochs).all() or epochs[-1] == epochs[0]:
+    if not len(epochs) or not np.isfinite(epochs).all():
         return False
+    if epochs[0] <= 0.01 or len(epochs) == 1:
+        return bool(epochs[0] <= 0.01)
     return bool(epochs[0] <= 1.5 * (epochs[-1] - epochs[0]) / (len(epochs) - 1) + 0.005)
 
 
@@ -64,15 +66,16 @@ def step_seconds(run: Run) -> Series:
     return run["step_time"].finite if run.has_steps else NO_SERIES
 
 
-def measure_progress(run: Run, resumed_at: int, batch: int | None) -> Progress:
+def measure_progress(run: Run, launched_at: int | None, batch: int | None) -> Progress:
+    """`launched_at` is the step that the last launch began at, if that is known."""
     status, planned, last = status_of(run), run.state.max_steps, run.last_step
     times = step_seconds(run).values
     clock = run[run.first_of("elapsed_time", "train_runtime")].finite
     runtime = run.summaries[-1].get("train_runtime", 0) if run.summaries and status != "unfinished" else 0
     elapsed = speed = left = None
-    if runtime > 0:
+    if runtime > 0 and launched_at is not None:
         elapsed = runtime
-        speed = (last - resumed_at) / runtime if run.has_steps and last > resumed_at else None
+        speed = (last - launched_at) / runtime if run.has_steps and last > launched_at else None
     elif len(times) and median(times) > 0:
         recent = tail(times, 0.25, 20)
         # A mean keeps the regular pauses to save and evaluate; the cap drops a start-up or a stall.

@@ -14,7 +14,7 @@ _MOST_RESUMES = 200
 
 def find_resumes(run: Run, rates: RateHistory) -> list[Event]:
     if not run.has_steps:
-        return []
+        return [Event("resume", row, "the job was launched again there") for row in run.restarts]
     found: list[Event] = []
     reach = run["loss"].interval if len(run["loss"]) > 1 else 1
     for step, why in _clues(run, rates):
@@ -50,7 +50,9 @@ def _clues(run: Run, rates: RateHistory) -> Iterator[tuple[int, str]]:
         save = run.state.save_steps
         if not save or change.afresh or change.step % save < run["learning_rate"].interval + 1:
             yield change.step, "the learning rate leaves its curve there"
-    if start := launch_start(run):
+    if start := _start_by_speed(run):
+        yield start, "the closing speed counts only the steps after there"
+    elif start := launch_start(run):
         yield (
             start,
             f"train_loss ({number(run.summaries[-1]['train_loss'])}) sums only the losses after about there",
@@ -63,6 +65,29 @@ def _checkpoint_between(run: Run, before: int, after: int) -> int:
     return max(saved, before)
 
 
+def _steps_in_summary(run: Run) -> tuple[float, float] | None:
+    """The last launch's steps and their doubt, if the summary counts those, as it does since 5.19."""
+    summary, planned = run.summaries[-1] if run.summaries else {}, run.state.max_steps
+    runtime, speed = summary.get("train_runtime", 0), summary.get("train_steps_per_second", 0)
+    steps = runtime * speed
+    doubt = 0.00051 * runtime + (1e-3 * steps if run.digits else 1e-4 * speed) + 0.5
+    recent = "best_global_step" in run.state.fields or run.digits
+    return (steps, doubt) if recent and planned and runtime > 0 < steps < planned - 2 * doubt else None
+
+
+def _start_by_speed(run: Run) -> int | None:
+    if not (counted := _steps_in_summary(run)):
+        return None
+    start, save = run.summaries[-1]["step"] - counted[0], run.state.save_steps
+    if start <= 2 * counted[1]:
+        return None
+    return (
+        round(start / save) * save
+        if save and abs(round(start / save) * save - start) <= counted[1]
+        else round(start)
+    )
+
+
 def launch_start(run: Run) -> int | None:
     """Where the last launch began, if its `train_loss` is too low to cover the whole run.
 
@@ -71,6 +96,8 @@ def launch_start(run: Run) -> int | None:
     loss, summary = run["loss"], run.summaries[-1] if run.summaries else {}
     if not (summary.get("train_loss", 0) > 0 and len(loss) > 2 and len(loss.finite) == len(loss)):
         return None
+    if _steps_in_summary(run):
+        return None
     values, widths = loss.finite.values, np.diff(loss.steps, prepend=0)
     # Rows must tile the run: each is the mean of the steps since the one before.
     if values.min() < 0 or summary["step"] < loss.steps[-1] or widths.max() > 2 * loss.interval:
@@ -78,7 +105,7 @@ def launch_start(run: Run) -> int | None:
     unlogged = (summary["step"] - loss.steps[-1]) * values[-1]
     remaining = (values * widths)[::-1].cumsum()[::-1] + unlogged
     claimed = summary["train_loss"] * summary["step"]
-    doubt = unlogged + 1e-3 * remaining[0] + 1e-4 * summary["step"]
+    doubt = unlogged / 2 + (1e-3 if run.digits else 1e-5) * claimed + 6e-5 * summary["step"]
     if claimed > remaining[0] - 2 * doubt - 0.01 * remaining[0]:
         return None
     starts = loss.steps - widths
@@ -88,10 +115,10 @@ def launch_start(run: Run) -> int | None:
         run.state.save_steps,
         round(summary["step"] / summary["epoch"]) if summary.get("epoch", 0) > 1 else None,
     ):
-        saved = round(start / grid) * grid if grid and grid >= 2.5 * loss.interval else 0
-        if (
-            0 < saved < summary["step"]
-            and abs(np.interp(saved, starts, remaining) - claimed) <= doubt + 0.005 * claimed
-        ):
+        saved = round(start / grid) * grid if grid else 0
+        later, before = np.interp([saved, saved - (grid or 0)], starts, remaining)
+        # Off the logging grid, a row is shared between two launches in unknown parts.
+        slack = doubt + (0.3 * values.max() * loss.interval if saved % loss.interval else 0)
+        if 0 < saved < summary["step"] and abs(later - claimed) <= slack < 0.25 * (before - later):
             return saved
     return None

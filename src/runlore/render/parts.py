@@ -120,7 +120,12 @@ def _unchecked(report: Report, everything: bool) -> list[str]:
         for why in sorted(reasons, key=lambda why: -len(reasons[why]))
         if why.startswith("no ") and " " not in why[3:]
     ]
-    lacking = f", most for lack of {listing(missing[:3], last='or')}" if missing else ""
+    lacking = (
+        ", for lack of "
+        f"{listing([*missing[:3], 'other data'] if len(reasons) > len(missing[:3]) else missing, last='or')}"
+        if missing
+        else ""
+    )
     return [f"{count(len(report.not_checked), 'rule')} not checked{lacking} (`-v` lists them)."] * bool(
         reasons
     )

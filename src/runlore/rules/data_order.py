@@ -8,9 +8,9 @@ import numpy as np
 
 from runlore.recover import Facts
 from runlore.report import Finding
+from runlore.rules._advice import evaluate_by_steps
 from runlore.rules._base import DESCENDING, SUPERVISED, require_rows, rule
 from runlore.rules._signals import live_loss
-from runlore.rules._spelling import evaluate_by_steps
 from runlore.run import Series
 from runlore.stats import bin_means, bin_starts, mean, median, noise, row_medians, true_spans
 from runlore.words import count, listing, number, percent
@@ -71,7 +71,7 @@ def unshuffled_data(facts: Facts, *, min_shift: float = 0.2, min_score: float = 
     smoothed noise, away from epoch ends and resumes. It is a warning if that recurs at the same point of
     two epochs, and a note if the level only jumps up more than once.
     Causes:
-    - Sources were concatenated and read in order: the shifts fall where one ends.
+    - Sources were concatenated and read in order. If so, the shifts fall where one ends.
     - A stream shuffled only within a small buffer.
     Fix: Shuffle the joined data beforehand, or interleave the sources (LLaMA-Factory: `mix_strategy:
     interleave_over`).

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from runlore.recover import Facts
 from runlore.recover.resumes import launch_start
 from runlore.report import Finding
+from runlore.rules._advice import length_change
 from runlore.rules._base import EVERY_OBJECTIVE, Unchecked, rule
 from runlore.rules._signals import live_loss
 from runlore.stats import mean, tail
@@ -30,7 +31,7 @@ def run_ended_early(facts: Facts, *, min_share: float = 0.02) -> Iterator[Findin
     Signature: A closing summary or a stop flag with `min_share` of `max_steps` left, or an error at the end
     of a console log. Early stopping, and a last epoch cut short by rounding, are notes.
     Causes:
-    - A callback or a time limit stopped it: look for one that sets `should_training_stop`.
+    - A callback or a time limit stopped it. If so, some callback sets `should_training_stop`.
     - A stream ran out before `max_steps`.
     Fix: Set `max_steps` to the length you mean to run, so that the rate decays within it.
     Harmless: Intended early stopping, 2.97 epochs of 3, and a checkpoint of a run that goes on.
@@ -46,6 +47,7 @@ def run_ended_early(facts: Facts, *, min_share: float = 0.02) -> Iterator[Findin
             _CRASH_ADVICE[run.crash.kind],
             ((last, last),),
             {**evidence, "crash": run.crash.kind},
+            changes=_smaller_batches(facts) if run.crash.kind == "out-of-memory" else {},
             causes=("The error above; the full traceback is at the end of the log.",),
         )
     elif not planned:
@@ -70,6 +72,7 @@ def run_ended_early(facts: Facts, *, min_share: float = 0.02) -> Iterator[Findin
             "resume.",
             ((last, last),),
             evidence,
+            changes=length_change(facts, last),
         )
     elif (
         progress.status == "finished"
@@ -83,6 +86,16 @@ def run_ended_early(facts: Facts, *, min_share: float = 0.02) -> Iterator[Findin
             "If you asked for epochs, lower `gradient_accumulation_steps` or use transformers 4.52 or later.",
             evidence={**evidence, "epochs": progress.epochs},
         )
+
+
+def _smaller_batches(facts: Facts) -> dict[str, int]:
+    size, steps = (
+        int(facts.setting(name) or 0)
+        for name in ("per_device_train_batch_size", "gradient_accumulation_steps")
+    )
+    if size < 2 or size % 2 or not steps:
+        return {}
+    return {"per_device_train_batch_size": size // 2, "gradient_accumulation_steps": 2 * steps}
 
 
 def _early_stopping(facts: Facts) -> str | None:

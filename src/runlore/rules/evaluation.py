@@ -8,9 +8,14 @@ import numpy as np
 from runlore.recover import Facts
 from runlore.recover.selection import better_direction, evaluation_scores
 from runlore.report import Finding
+from runlore.rules._advice import (
+    evaluate_by_steps,
+    length_change,
+    rate_change,
+    scaled_rate,
+)
 from runlore.rules._base import DESCENDING, EVERY_OBJECTIVE, Unchecked, require_rows, rule
 from runlore.rules._signals import live_loss, spans_of, task_scores
-from runlore.rules._spelling import evaluate_by_steps, scaled_rate
 from runlore.run import Series
 from runlore.stats import final_stretch, mean, median, noise, tail
 from runlore.words import count, number, percent
@@ -32,8 +37,8 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Iterator[Finding]:
     and training loss fell meanwhile. It is a note if a task metric still improves, if only the last one is
     up, or if early stopping ended the run. Without evaluation, 10 epochs that end near zero loss get a note.
     Causes:
-    - Too many passes over too little data: the rise begins just after an epoch end.
-    - Too high a rate, or held-out data unlike the training data: it begins within the first epoch.
+    - Too many passes over too little data. If so, the rise begins just after an epoch end.
+    - Too high a rate, or held-out data unlike the training data. If so, it begins within the first epoch.
     Fix: Keep the best checkpoint, cut `num_train_epochs`, and set `load_best_model_at_end=True`.
     Harmless: A held-out loss that rises while accuracy or word error rate improves: select on that metric.
     """
@@ -62,17 +67,16 @@ def _rise(facts: Facts, name: str, held_out: Series, min_rise: float) -> Finding
     low, best, last = float(held_out.values[row]), int(held_out.steps[row]), float(held_out.values[-1])
     loss = live_loss(facts)
     then, now = loss.between(0, best).values, loss.between(best + 1).values
-    if not len(now):
-        return None
-    level = mean(tail(then, 0.1)) if len(then) else float(now[0])
+    # Where only evaluation lines were pasted, the rise has to speak for itself.
+    falling = bool(len(now)) and mean(tail(now, 0.2)) < (mean(tail(then, 0.1)) if len(then) else now[0])
     # Noise is judged on the later half, away from the opening descent.
     least = max(
         min_rise * low,
         3 * noise(tail(held_out.values, 0.5)) * (len(held_out) >= 10),
-        0.005 * abs(float(loss.values[0])),
+        0.005 * abs(float(loss.values[0] if len(loss) else held_out.values[0])),
     )
     above = held_out.values[row + 1 :] - low > least
-    if not above[-1:].all() or not len(above) or not mean(tail(now, 0.2)) < level:
+    if not above[-1:].all() or not len(above) or not (falling or "loss" not in facts.run):
         return None
     epoch = float(facts.epochs_at(held_out.steps[row : row + 1])[0])
     where = f"{facts.at(best)}" + (
@@ -80,7 +84,8 @@ def _rise(facts: Facts, name: str, held_out: Series, min_rise: float) -> Finding
     )
     message = (
         f"{name} is lowest at {where}, {number(low)}, "
-        f"and ends {percent(last / low - 1)} higher at {number(last)}, while training loss falls."
+        f"and ends {percent(last / low - 1)} higher at "
+        f"{number(last)}{', while training loss falls' if falling else ''}."
     )
     evidence = {"metric": name, "best_step": best, "lowest": low, "last": last, "rise": last / low - 1}
     spans = (held_out.span(row),)
@@ -95,16 +100,25 @@ def _rise(facts: Facts, name: str, held_out: Series, min_rise: float) -> Finding
             spans,
             evidence,
         )
-    cut = (
-        f"`num_train_epochs={math.ceil(epoch - 0.05)}`"
-        if epoch > 0.5 and math.ceil(epoch - 0.05) < (facts.progress.epochs or 0) - 0.1
-        else scaled_rate(facts, 1 / 3)
-    )
+    changes: dict[str, float]
+    epochs = math.ceil(epoch - 0.05) if epoch > 0.5 else 0
+    if 0 < epochs < (facts.progress.epochs or 0) - 0.1:
+        cut, changes = f"`num_train_epochs={epochs}`", {**length_change(facts, round(best * epochs / epoch))}
+    else:
+        cut, changes = scaled_rate(facts, 1 / 3), {**rate_change(facts, 1 / 3)}
     advice = f"Next time use {cut}, or `load_best_model_at_end=True` with an `EarlyStoppingCallback`."
     confirmed = len(above) > 1 and (
         above[-2] or (held_out.values[-2] - low > least / 2 and last - low > 2 * least)
     )
-    return Finding("warning" if confirmed else "note", message, advice, spans, evidence, last_good_step=best)
+    return Finding(
+        "warning" if confirmed else "note",
+        message,
+        advice,
+        spans,
+        evidence,
+        last_good_step=best,
+        changes=changes,
+    )
 
 
 def _still_improving(facts: Facts, since: int) -> str | None:
@@ -124,8 +138,12 @@ def _still_improving(facts: Facts, since: int) -> str | None:
 
 
 def _memorised(facts: Facts) -> Finding | None:
-    loss, epochs = live_loss(facts).values, facts.progress.epochs or 0
-    if epochs < 10 or len(loss) < 3 or not 0 <= (last := median(tail(loss, 0.1))) < min(0.05, 0.05 * loss[0]):
+    loss, epochs = facts.run["loss"].finite.values, facts.progress.epochs or 0
+    if (
+        epochs < 9.5
+        or len(loss) < 3
+        or not 0 <= (last := median(tail(loss, 0.1))) < min(0.05, 0.05 * loss[0])
+    ):
         return None
     return Finding(
         "note",
@@ -143,8 +161,8 @@ def eval_loss_nan(facts: Facts, *, min_share: float = 0.25) -> Iterator[Finding]
 
     Signature: `eval_loss` is not finite at the last evaluation, or at `min_share` of them (a note if fewer).
     Causes:
-    - One evaluation batch has no labelled token, usually after truncation: every evaluation is NaN.
-    - fp16 overflow in evaluation: it starts later, or comes and goes.
+    - One evaluation batch has no labelled token, usually after truncation. If so, every evaluation is NaN.
+    - fp16 overflow in evaluation. If so, it starts later, or comes and goes.
     Fix: Drop or shorten held-out rows longer than `max_length`, or use `bf16=True`. Until then, best-model
     selection and early stopping are blind.
     Harmless: NaN in an auxiliary metric.
@@ -171,7 +189,8 @@ def eval_loss_missing(facts: Facts) -> Iterator[Finding]:
 
     Signature: Evaluation rows hold a run time and speeds, and no loss or other score.
     Causes:
-    - The Trainer finds no label argument, typically behind a PEFT wrapper: `trainer.label_names` is empty.
+    - The Trainer finds no label argument, typically behind a PEFT wrapper. If so, `trainer.label_names` is
+      empty.
     - The held-out rows carry no labels.
     Fix: Set `label_names=["labels"]`, and check that held-out rows have labels.
     Harmless: Evaluation by generation alone, which logs its own scores.
@@ -183,8 +202,7 @@ def eval_loss_missing(facts: Facts) -> Iterator[Finding]:
         rows = facts.run[timed[0]]
         yield Finding(
             "warning",
-            f"{count(len(rows), 'evaluation')} took {number(float(rows.finite.values.sum()))} s and "
-            "logged no loss or score.",
+            f"{count(len(rows), 'evaluation')} ran and logged no loss or score.",
             evidence={"evaluations": len(rows)},
         )
 
@@ -196,8 +214,8 @@ def eval_frozen(facts: Facts, *, min_evaluations: float = 3) -> Iterator[Finding
     Signature: The last `min_evaluations` values of `eval_loss` are identical at full precision, while the
     rate is above a twentieth of its peak.
     Causes:
-    - The weights do not change: training loss is flat too, or repeats each epoch.
-    - Evaluation sees stale weights: training loss still falls.
+    - The weights do not change. If so, training loss is flat too, or repeats each epoch.
+    - Evaluation sees stale weights. If so, training loss still falls.
     Fix: Compare two checkpoints' weights, and evaluate one in a fresh process.
     Harmless: Values rounded for the console or to half precision, a rate near 0, and a repeated last
     evaluation.

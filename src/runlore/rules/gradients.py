@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from runlore.recover import Facts
 from runlore.report import Finding
+from runlore.rules._advice import rate_change, scaled_rate
 from runlore.rules._base import EVERY_OBJECTIVE, require_rows, rule
 from runlore.rules._signals import live_loss, spans_of
-from runlore.rules._spelling import scaled_rate
 from runlore.run import Series
 from runlore.stats import mean, median, tail, trailing_median
 from runlore.words import listing, number
@@ -27,8 +27,8 @@ def grad_norm_spike(facts: Facts, *, min_ratio: float = 10, min_growth: float = 
     median of the last tenth is `min_growth` times that of every earlier quarter while the loss or reward
     gets worse.
     Causes:
-    - A rate near the limit of stability: the growth stops at a lower one.
-    - Single odd batches, which clipping absorbs: the loss stays calm.
+    - A rate near the limit of stability. If so, the growth stops at a lower one.
+    - Single odd batches, which clipping absorbs. If so, the loss stays calm.
     Fix: Keep `max_grad_norm` on, and lower `learning_rate` if the spikes multiply.
     Harmless: A norm above `max_grad_norm`, since it is logged before clipping; a high level alone; and the
     scatter of a norm near zero.
@@ -83,4 +83,5 @@ def _growth(facts: Facts, norm: Series, min_growth: float) -> Finding | None:
         f"Go on from before the growth with {scaled_rate(facts, 1 / 3)}.",
         (late.span(),),
         {"usual": earlier, "late": median(late.values)},
+        changes=rate_change(facts, 1 / 3),
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from runlore.recover import Facts
 from runlore.report import Finding
+from runlore.rules._advice import rate_change, scaled_rate, warmup_change, warmup_share
 from runlore.rules._base import DESCENDING, Unchecked, require_rows, rule
 from runlore.rules._signals import (
     evaluation_improves,
@@ -17,7 +18,6 @@ from runlore.rules._signals import (
     step_before,
     too_soon_to_tell,
 )
-from runlore.rules._spelling import scaled_rate, warmup_share
 from runlore.run import Series
 from runlore.stats import (
     Floats,
@@ -46,33 +46,44 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     """The loss climbed and did not come back.
 
     Signature: The smoothed loss ends `min_ratio` times above its lowest level, having given back a fifth of
-    what it gained, or a fifth above where it began. The rise must be `min_score` times the smoothed noise.
+    what it gained, or a fifth above where it began, or the last rows jump that far. The rise must be
+    `min_score` times the smoothed noise.
     Causes:
-    - Too high a rate: the onset is near the end of warmup, and `grad_norm` grows first.
+    - Too high a rate. If so, the onset is near the end of warmup, and `grad_norm` grows first.
     - Too large a LoRA `lora_alpha` for its `r`, which acts like a higher rate.
-    - A bad stretch of data: another seed moves the onset.
+    - A bad stretch of data. If so, another seed moves the onset.
     Fix: Restart from before the onset with a `learning_rate` 3 to 10 times lower and a longer warmup.
     Harmless: A spike that recovered, harder data while `eval_loss` still falls, and GRPO's rising loss.
     """
     loss = live_loss(facts)
-    require_rows(len(loss), 5, "loss")
+    require_rows(len(loss), 4, "loss")
     climb = _climb_from_start(loss.values, min_ratio, min_score) or _climb(loss.values, min_ratio, min_score)
+    # One row is enough where it averages many steps.
+    fewest = 1 if facts.run.has_steps and loss.interval >= 100 else 2
+    climb = climb or _closing_jump(loss.values, min_ratio, min_score, fewest)
     if not climb:
         return
     onset, low, end = climb.onset, climb.low, climb.end
-    last_good, best = step_before(loss, onset), int(loss.steps[climb.low_row])
+    low_row = climb.low_row
+    if len(loss) < 40:
+        # So few rows are read one by one, and the message must match them.
+        low_row = int(loss.values[: max(onset, 1)].argmin())
+        low, end = float(loss.values[low_row]) if loss.values[low_row] > 0 else low, float(loss.values[-1])
+    last_good, best = step_before(loss, onset), int(loss.steps[low_row])
     # Held-out loss also improves on the way back from a blow-up, which does not excuse the blow-up.
     if evaluation_improves(facts, last_good) and loss.values[onset:].max() < 3 * end:
         return
     yield Finding(
         "error" if end > min_ratio * low else "warning",
-        f"The loss climbs from {facts.at(loss.steps[onset])} on and ends at {number(end)}, "
-        f"{number(end / low, 2)} times its level of {number(low)} at {facts.at(best)}.",
+        f"The loss climbs from {facts.at(loss.steps[onset])} on and ends near {number(end)}, "
+        f"{number(end / low, 2)} times its level of {number(low)} around {facts.at(best)}.",
         f"Restart from before the climb with {scaled_rate(facts, 1 / 5)}"
         + ("." if facts.warmup_end else f" and {warmup_share(facts, 0.05)}."),
         (loss.span(onset),),
         {"lowest": low, "lowest_step": best, "final": end},
         last_good_step=last_good,
+        changes=rate_change(facts, 1 / 5)
+        | warmup_change(None if facts.warmup_end else facts.run.state.max_steps),
     )
 
 
@@ -94,11 +105,29 @@ def _climb(values: Floats, min_ratio: float, min_score: float) -> _Climb | None:
     # A loss near zero can triple and mean nothing, so the rise is weighed against the whole descent.
     climbed = end > min_ratio * low and end - low > 0.2 * (start - low)
     above_start = end > 1.2 * max(start, smooth[0]) and len(values) >= 20
-    if low <= 0 or not beyond_noise or not (climbed or above_start):
+    if low <= 0 or len(values) < 5 or not beyond_noise or not (climbed or above_start):
         return None
     onset = min(final_stretch(smooth > low + 0.15 * (end - low)), len(values) - 1)
     onset -= bool(onset > 0 and values[onset - 1] > low + 0.5 * (end - low))
     return _Climb(onset, int(smooth.argmin()), low, end)
+
+
+def _closing_jump(values: Floats, min_ratio: float, min_score: float, fewest: int) -> _Climb | None:
+    """A blow-up in the last few rows, which smoothing would hide."""
+    for rows in range(fewest, min(len(values) - 1, 200)):
+        before, later = values[:-rows][-_BASELINE_ROWS:], values[-rows:]
+        if before.min() <= 0 or later.min() <= before[-10:].max():
+            continue
+        level, end = median(before[-10:]), median(later)
+        # The fewer the rows on either side, the further apart they must lie.
+        ratio = min_ratio * (1 if min(rows, len(before)) >= 5 else 3)
+        clear = (
+            math.log(later.min() / level) > min_score * noise(np.log(before))
+            and later.min() > 0.6 * ratio * before[-10:].max()
+        )
+        if end > ratio * level and clear and end - level > 0.2 * (values[0] - level):
+            return _Climb(len(values) - rows, len(values) - rows - 1, level, end)
+    return None
 
 
 def _climb_from_start(values: Floats, min_ratio: float, min_score: float) -> _Climb | None:
@@ -131,8 +160,8 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     before it. It is a warning if the loss doubled and took 5 rows or 100 steps to come back, and otherwise a
     note.
     Causes:
-    - A rate near the limit: spikes have a slow tail, and `grad_norm` surges with them.
-    - A bad stretch of data: the spike comes at the same place in each epoch, or moves with the seed.
+    - A rate near the limit. If so, spikes have a slow tail, and `grad_norm` surges with them.
+    - A bad stretch of data. If so, the spike comes at the same place in each epoch, or moves with the seed.
     Fix: If spikes recur, restart from before the first with a lower `learning_rate` or another `data_seed`.
     Harmless: One hard batch with no tail, the noise of a tiny batch, a regular sawtooth and the first few
     rows.
@@ -167,6 +196,7 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
             "recovered": worst.recovered,
             "spikes": len(shown),
         },
+        changes=rate_change(facts, 1 / 3) if lasting else {},
     )
 
 
@@ -220,21 +250,25 @@ def _lasts(spike: _Spike, loss: Series, facts: Facts) -> bool:
 def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Iterator[Finding]:
     """The loss never fell.
 
-    Signature: After warmup and 20 rows, the last fifth of the loss is within `min_fall` of the first fifth
-    and of the very first rows, and the noise is too small to hide a fall twice that. It is only a note
-    where the first row averages over 20 steps, since a quick start would not show, or where the fall is
-    real and half that large, or in the first quarter of the plan.
+    Signature: After warmup and 20 rows (8 over two epochs), the last fifth of the loss is within `min_fall`
+    of the first fifth and of the very first rows, and the noise is too small to hide a fall twice that. It is
+    only a note where the first row averages over 20 steps, since a quick start would not show, or where the
+    fall is real and half that large, or in the first quarter of the plan.
     Causes:
-    - Too low a rate, such as a full-tuning rate on LoRA: ten times more moves the loss.
+    - Too low a rate, such as a full-tuning rate on LoRA. If so, ten times more moves the loss.
     - Weights held in bf16 with no fp32 copy, which loses small updates.
-    - Gradients reach few layers: check `target_modules` and the trainable count.
+    - Gradients reach few layers. If so, the count of trainable parameters is small.
     Fix: Raise `learning_rate` about tenfold, and keep the trainable weights in fp32.
     Harmless: A loss that is already low, or an `eval_loss` that still improves.
     """
     loss = live_loss(facts)
     if not facts.from_start:
         raise Unchecked("the log lacks the start of the run")
-    require_rows(len(loss.between(facts.warmup_end)), 20, "loss after warmup")
+    require_rows(
+        len(loss.between(facts.warmup_end)),
+        8 if (facts.progress.epochs or 0) >= 2 else 20,
+        "loss after warmup",
+    )
     change = shift(loss.values)
     allowed = min_fall * abs(change.early)
     starts = {max(1, len(loss) // part) for part in (10, 25, 100, 1000, len(loss))}
@@ -243,7 +277,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Iterator[Finding]:
         max(change.early, best_start) - change.late < allowed
         and 2 * change.error - change.change < 2 * allowed
     )
-    too_soon = loss.steps[-1] < (50 if facts.run.has_steps else 20)
+    too_soon = loss.steps[-1] < (50 if facts.run.has_steps else 8)
     learnt_once = bin_means(loss.values, 10).min() < 0.9 * change.early - 4 * change.error
     if not flat or too_soon or learnt_once or change.late < 0.1 or evaluation_improves(facts):
         return
@@ -261,6 +295,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Iterator[Finding]:
         f"Try {scaled_rate(facts, 10)}, and keep the trainable weights in fp32.",
         (loss.span(),),
         {"first_fifth": change.early, "last_fifth": change.late},
+        changes=rate_change(facts, 10),
     )
 
 
@@ -278,9 +313,9 @@ def loss_jump_after_resume(
     Signature: The rows just after a resume lie `min_rise` and `min_score` noise widths above those before.
     Where no resume is known, a jump back to the starting loss right after a saved step counts too.
     Causes:
-    - Weights or adapter were not restored: the loss is back at its starting value.
-    - The optimiser's state is missing, as with `save_only_model=True`: the bump fades.
-    - The data order or batch size changed: the shift lasts.
+    - Weights or adapter were not restored. If so, the loss is back at its starting value.
+    - The optimiser's state is missing, as with `save_only_model=True`. If so, the bump fades.
+    - The data order or batch size changed. If so, the shift lasts.
     Fix: Build the model as in the first launch, then call `trainer.train(resume_from_checkpoint=...)` with
     the same arguments and number of devices.
     Harmless: A change within the noise.

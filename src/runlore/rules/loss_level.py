@@ -7,9 +7,9 @@ import numpy as np
 
 from runlore.recover import Facts
 from runlore.report import Finding
+from runlore.rules._advice import rate_change, scaled_rate
 from runlore.rules._base import DESCENDING, SUPERVISED, Unchecked, require_rows, rule
 from runlore.rules._signals import live_loss, shift, step_before, steps_covered
-from runlore.rules._spelling import scaled_rate
 from runlore.run import Series
 from runlore.stats import final_stretch, mean, median, running_median, tail
 from runlore.words import count, number, percent
@@ -33,10 +33,11 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Iter
     accuracy. Releases before 4.46 do not have the fault.
     Causes:
     - transformers 4.46 or 4.47, which scale some models' losses wrongly.
-    - A model or `compute_loss` that accepts `num_items_in_batch` and ignores it: the gap vanishes at
+    - A model or `compute_loss` that accepts `num_items_in_batch` and ignores it. If so, the gap vanishes at
       accumulation 1.
-    Fix: Leave 4.46 and 4.47 behind, and divide a custom loss by `num_items_in_batch` or set
-    `trainer.model_accepts_loss_kwargs = False`. The model usually still converges, but clipping bites harder.
+    Fix: Divide a custom loss by `num_items_in_batch` or set
+    `trainer.model_accepts_loss_kwargs = False`; on 4.46 or 4.47, upgrade. The model usually still converges,
+    but clipping bites harder.
     Harmless: A summed loss such as CTC, where `eval_loss` is as large, and the smaller gap that dropout
     leaves.
     """
@@ -47,9 +48,13 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Iter
         or (steps and steps.value == 1 and steps.certainty != "estimate")
     ):
         return
-    ratios = _ratios_to_evaluation(facts, loss)
+    # An easy set among several has a low loss of its own, so the hardest one is the judge.
+    by_set = [
+        ratios for name in facts.eval_loss_names[:50] if len(ratios := _ratios_to(facts.run[name], loss))
+    ]
+    ratios = min(by_set, key=median, default=np.empty(0))
     accuracy = facts.run["mean_token_accuracy"].finite.at(loss.steps)
-    per_miss = (loss.values / np.maximum(1 - accuracy, 0.02))[np.isfinite(accuracy)]
+    per_miss = (loss.values / np.maximum(1 - accuracy, 0.02))[accuracy > 0.5]
     if len(ratios):
         factor = median(ratios)
         doubled = (
@@ -74,7 +79,7 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Iter
             math.nan,
             f"A loss of {number(median(loss.values))} is far too high for its token accuracy",
         )
-    elif not len(per_miss) and facts.objective != "dpo":
+    elif not np.isfinite(accuracy).any() and facts.objective != "dpo":
         raise Unchecked("no eval_loss")
     else:
         return
@@ -91,8 +96,8 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Iter
     )
 
 
-def _ratios_to_evaluation(facts: Facts, loss: Series) -> np.ndarray:
-    evaluated = facts.run[facts.eval_loss_names[0]].finite[-50:] if facts.eval_loss_names else loss[:0]
+def _ratios_to(held_out: Series, loss: Series) -> np.ndarray:
+    evaluated = held_out.finite[-50:]
     ratios = []
     for step, value in zip(evaluated.steps.tolist(), evaluated.values.tolist(), strict=True):
         row = int(loss.steps.searchsorted(step, side="right"))
@@ -119,9 +124,10 @@ def initial_loss_too_high(facts: Facts, *, min_loss: float = 5) -> Iterator[Find
     Signature: In a log with token accuracy, the first loss is above `min_loss`. It is a note if the loss
     then comes down, and a warning if it is still that high after 100 steps.
     Causes:
-    - Labels shifted twice, or padding counted as labels: decode one batch.
-    - A missing BOS token or the wrong chat template: the base model's own loss on that text is as high.
-    - New tokens whose embeddings are untrained: it falls quickly.
+    - Labels shifted twice, or padding counted as labels. If so, a decoded batch shows it.
+    - A missing BOS token or the wrong chat template. If so, the base model's own loss on that text is as
+      high.
+    - New tokens whose embeddings are untrained. If so, it falls quickly.
     Fix: Decode a batch. Pass `labels=input_ids` unshifted with padding at -100, and use the model's own
     template.
     Harmless: Training from scratch, which starts at the logarithm of the vocabulary size, with no accuracy.
@@ -156,19 +162,19 @@ def uniform_output(facts: Facts, *, within: float = 0.01) -> Iterator[Finding]:
     """The model gives every token the same probability.
 
     Signature: The loss stays `within` that share of the logarithm of a usual vocabulary size, with no
-    trend, for 50 steps after warmup, or for 5 rows beside a `grad_norm` near 0.
+    trend, for 50 steps after warmup, or for 3 rows beside a `grad_norm` near 0.
     Causes:
-    - The output head is zeroed or was not loaded: loading warns of missing weights.
-    - A badly converted checkpoint: it generates noise before any training.
+    - The output head is zeroed or was not loaded. If so, loading warns of missing weights.
+    - A badly converted checkpoint. If so, it generates noise before any training.
     - A model trained from scratch at far too low a rate.
     Fix: Generate from the model before training, and read the warnings about weights that were not loaded.
     Harmless: A run from scratch that starts there and falls.
     """
     loss = live_loss(facts)
-    require_rows(len(loss), 5, "loss")
+    require_rows(len(loss), 3, "loss")
     level = median(loss.values[-5:])
     onset = final_stretch(np.abs(loss.values - level) <= 0.004 * abs(level))
-    if not (size := _vocabulary_guessed_at(level, within)) or len(loss) - onset < 5:
+    if not (size := _vocabulary_guessed_at(level, within)) or len(loss) - onset < 3:
         return
     stuck = loss[onset:]
     no_gradient = median(facts.run["grad_norm"].finite.between(stuck.steps[0]).values) < 0.01
@@ -194,8 +200,8 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Iterator
     Signature: Over the last `min_evaluations` evaluations the loss is flat, and accuracy repeats exactly
     at the loss of a guess or below its earlier best, or F1 or MCC is 0, or the word error rate is 1.
     Causes:
-    - Too high a rate for a large encoder: it was good first and then collapsed, or another seed works.
-    - Wrong or shuffled labels: it was never good, at any rate.
+    - Too high a rate for a large encoder. If so, it was good first and then collapsed, or another seed works.
+    - Wrong or shuffled labels. If so, it was never good, at any rate.
     Fix: Lower `learning_rate`, warm up over a tenth of the run, and check a few labels by eye.
     Harmless: The first steps, and a word error rate of 1 while a CTC loss still falls.
     """
@@ -209,7 +215,7 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Iterator
         onset = final_stretch(np.abs(score.values - score.values[-1:]) < 1e-9)
         if len(score) - onset < max(min_evaluations, 2) or "token" in name:
             continue
-        loss = live_loss(facts).between(score.steps[onset]).values
+        loss = live_loss(facts).between(score.steps[onset] + 1).values
         if len(loss) < 2 or shift(loss, 0.3).change < -0.03 * abs(median(loss)):
             continue
         blank = next(test for suffix, test in _BLANK_SIGNS.items() if name.endswith(suffix))
@@ -223,6 +229,7 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Iterator
                 "and check a few labels by eye.",
                 (score.span(onset),),
                 {"metric": name, "value": score.values[-1], "loss": median(loss)},
+                changes=rate_change(facts, 1 / 4),
                 last_good_step=step_before(score, onset),
             )
             return
@@ -254,16 +261,17 @@ def label_leakage(facts: Facts, *, max_loss: float = 0.05) -> Iterator[Finding]:
     Signature: Within the first third of the first epoch the loss falls below `max_loss` and stays, with
     token accuracy over 0.98. It is a note, or a warning if the model began no better than a blind guess.
     Causes:
-    - A broken causal mask: generation is poor despite the loss, and another `attn_implementation` changes it.
-    - Duplicated rows, or padding counted as labels: decode a batch.
+    - A broken causal mask. If so, generation is poor despite the loss, and another `attn_implementation`
+      changes it.
+    - Duplicated rows, or padding counted as labels. If so, a decoded batch shows it.
     Fix: Generate from a checkpoint. If the text is poor, try `attn_implementation="eager"` and inspect the
     labels.
     Harmless: Short, fixed answers, which a model does learn that fast.
     """
     loss = live_loss(facts)
-    require_rows(len(loss), 10, "loss")
-    onset = final_stretch(running_median(loss.values, 5) < max_loss)
-    if len(loss) - onset < 5 or not facts.from_start or loss.values[0] < 10 * max_loss:
+    require_rows(len(loss), 5, "loss")
+    onset = final_stretch(running_median(loss.values, 3) < max_loss)
+    if len(loss) - onset < 3 or not facts.from_start or loss.values[0] < 10 * max_loss:
         return
     epoch = float(facts.epochs_at(loss.steps[onset : onset + 1])[0])
     accuracy = median(facts.run["mean_token_accuracy"].finite.between(loss.steps[onset]).values)

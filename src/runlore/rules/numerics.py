@@ -6,15 +6,15 @@ import numpy as np
 
 from runlore.recover import Facts
 from runlore.report import Finding
-from runlore.rules._base import DESCENDING, EVERY_OBJECTIVE, GROUPED, SUPERVISED, require_rows, rule
+from runlore.rules._advice import BF16, rate_change, scaled_rate
+from runlore.rules._base import DESCENDING, EVERY_OBJECTIVE, GROUPED, SUPERVISED, rule
 from runlore.rules._signals import evaluation_improves, improves, not_finite_at, shift, spans_of, step_before
-from runlore.rules._spelling import scaled_rate
 from runlore.run import Series
 from runlore.stats import Flags, Floats, final_stretch, mean, median, true_spans
 from runlore.words import count, number, percent
 
 _DEAD_RUN_EFFECTS = (
-    "all-labels-masked", "constant-prediction", "divergence", "dpo-stuck-at-ln2", "eval-frozen",
+    "constant-prediction", "divergence", "dpo-stuck-at-ln2", "eval-frozen",
     "eval-loss-nan", "grad-norm-spike", "loss-spike", "not-learning", "preference-nan", "reward-collapse",
     "reward-flat", "zero-gradient", "best-checkpoint-lost", "completions-hit-cap",
     "grpo-zero-reward-variance",
@@ -30,9 +30,9 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Iterator[Fin
     Signature: The loss is 0.0 or NaN to the end of the log, beside a NaN `grad_norm` or `eval_loss`.
     Without those, it must drop to 0.0 from an ordinary value and stay for `min_rows` rows.
     Causes:
-    - fp16 overflow in a model pretrained in bf16: the same run is fine with `bf16=True`.
-    - Too high a rate: the onset is near the rate's peak, after growing gradient norms.
-    - One bad example: the onset comes after as many samples at another batch size.
+    - fp16 overflow in a model pretrained in bf16. If so, the same run is fine with `bf16=True`.
+    - Too high a rate. If so, the onset is near the rate's peak, after growing gradient norms.
+    - One bad example. If so, the onset comes after as many samples at another batch size.
     Fix: Restart from before the onset with `bf16=True, fp16=False` and a lower `learning_rate`.
     Harmless: A gradual slide to 0.0, or GRPO's zero loss, both with a finite `grad_norm`.
     """
@@ -76,6 +76,7 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Iterator[Fin
             "rows": len(dead),
             "loss_before": loss.values[onset - 1] if onset else None,
         },
+        changes=BF16 | rate_change(facts, 1 / 3),
         last_good_step=_last_finite_step(facts, step_before(loss, onset))
         if onset or facts.from_start
         else None,
@@ -103,7 +104,13 @@ def _last_finite_step(facts: Facts, step: int) -> int:
 @rule(
     EVERY_OBJECTIVE,
     needs=["learning_rate|grad_norm"],
-    explains=("nan-shown-as-zero-loss", "warmup-too-long", "schedule-length-mismatch", *_DEAD_RUN_EFFECTS),
+    explains=(
+        "nan-shown-as-zero-loss",
+        "warmup-too-long",
+        "run-ended-early",
+        "schedule-length-mismatch",
+        *_DEAD_RUN_EFFECTS,
+    ),
     seen=True,
 )
 def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float = 0.1) -> Iterator[Finding]:
@@ -113,8 +120,8 @@ def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float
     for `min_steps` steps; or over `min_share` of a run's steps were skipped. Three rows are enough where
     the loss is 0.0 or in the hundreds too.
     Causes:
-    - The forward pass overflows, as in a model pretrained in bf16: the loss is 0.0 or huge.
-    - Only the gradients overflow, as with 8-bit weights on a V100: the loss looks sane.
+    - The forward pass overflows, as in a model pretrained in bf16. If so, the loss is 0.0 or huge.
+    - Only the gradients overflow, as with 8-bit weights on a V100. If so, the loss looks sane.
     Fix: Set `bf16=True, fp16=False`. Without bf16 hardware, set `fp16=False`.
     Harmless: A rate of 0 on the first or last row, and up to about 30 early skips while the scaler finds its
     range.
@@ -125,18 +132,43 @@ def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float
     least = min_steps if facts.run.has_steps else min_steps / 4
     for first, last in true_spans(_stalled_rows(facts, series, loss))[:1000]:
         rows, steps = last - first + 1, series.span(first, last)[1] - int(series.steps[first]) + 1
-        if (steps >= least and rows > 2) or (rows >= 3 and mean(absurd[first : last + 1]) > 0.5):
+        # Without steps, a quarter of an epoch stands for "long".
+        epochs = 0 if facts.run.has_steps else float(np.ptp(facts.epochs_at(series.steps[[first, last]])))
+        if ((steps >= least or epochs >= 0.25) and rows > 2) or (
+            rows >= 3 and mean(absurd[first : last + 1]) > 0.5
+        ):
             value, to_end = series.values[first], last == len(series) - 1
-            sign = f"The rate stays at {number(value)}" if np.isfinite(value) else "grad_norm is not finite"
+            still = np.isfinite(value) and value == series.values[last]
+            sign = f"The rate stays at {number(value)}" if still else "grad_norm is not finite"
             yield Finding(
                 "error" if to_end else "warning",
                 f"{sign} from {facts.at(series.steps[first])} to {series.steps[last]:,}: "
                 "those optimiser steps were skipped.",
                 spans=(series.span(first, last),),
                 evidence={"steps": steps},
+                changes=BF16,
                 last_good_step=step_before(series, first) if to_end and (first or facts.from_start) else None,
             )
             return
+    norm = facts.run["grad_norm"]
+    overflows = not_finite_at(norm, norm.steps) & (np.abs(facts.run["loss"].finite.at(norm.steps)) > 0)
+    if facts.run.crash and facts.run.crash.kind == "loss-scale":
+        yield Finding(
+            "error", "Gradients overflowed at every loss scale, until DeepSpeed gave up.", changes=BF16
+        )
+        return
+    if not facts.rates.skips and overflows.sum() >= min_steps / 2 and mean(overflows) > 2 * min_share:
+        message = (
+            f"grad_norm is not finite in {percent(mean(overflows))} of the rows: those steps were skipped."
+        )
+        yield Finding(
+            "warning",
+            message,
+            spans=spans_of(norm, overflows),
+            evidence={"share": mean(overflows)},
+            changes=BF16,
+        )
+        return
     skipped, total = sum(skips for _, skips in facts.rates.skips), max(facts.run.last_step, 1)
     longest = max((event.count for event in facts.events if event.kind == "skipped-step"), default=0)
     if longest >= max(min_steps, 0.01 * total) or (skipped >= min_steps / 2 and skipped > min_share * total):
@@ -146,6 +178,7 @@ def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float
             f"{percent(skipped / total)} of the run was skipped.",
             spans=((facts.rates.skips[0][0], facts.rates.skips[-1][0]),),
             evidence={"steps": skipped},
+            changes=BF16,
         )
 
 
@@ -166,7 +199,9 @@ def _stalled_rows(facts: Facts, series: Series, loss: Floats) -> Flags:
         unstarted[:] = False
     should_move = not still.all() and (facts.rates.fit is None or bool(facts.rates.skips))
     dead = overflow | ((loss == 0) & (not facts.is_reinforcement) & (not len(norm)))
-    stalled: Flags = unstarted | (still & (survived | (should_move & (rate > 0) & dead)))
+    # A rate that moves beside such gradients tells of a stall only if nothing is learnt.
+    futile = survived & (not improves(loss[survived], -1))
+    stalled: Flags = unstarted | futile | (still & (survived | (should_move & (rate > 0) & dead)))
     return stalled
 
 
@@ -179,10 +214,10 @@ def _stalled_rows(facts: Facts, series: Series, loss: Floats) -> Flags:
 def deepspeed_frozen_grad_norm(facts: Facts, *, min_rows: float = 5) -> Iterator[Finding]:
     """DeepSpeed logs one constant in place of a NaN gradient norm.
 
-    Signature: `grad_norm` is one nonzero value, usually 1.0, on the last `min_rows` rows, and the loss is
-    0.0.
+    Signature: `grad_norm` is one nonzero value on the last `min_rows` rows (two, if it is 1.0 or 1.414), and
+    the loss is 0.0.
     Causes:
-    - ZeRO-2 with both `overlap_comm` and `contiguous_gradients` on: it goes away with the first off.
+    - ZeRO-2 with both `overlap_comm` and `contiguous_gradients` on. If so, it goes away with the first off.
     - Any cause of `nan-shown-as-zero-loss`, if it stays.
     Fix: Restart from before the onset with `"overlap_comm": false` in DeepSpeed's `zero_optimization`.
     Harmless: A repeated norm beside a loss that moves. It is not clipping at work: the norm is logged before
@@ -191,7 +226,13 @@ def deepspeed_frozen_grad_norm(facts: Facts, *, min_rows: float = 5) -> Iterator
     norm = facts.run["grad_norm"]
     frozen = (norm.values == norm.values[-1]) & (facts.run["loss"].at(norm.steps) == 0)
     onset = final_stretch(frozen)
-    if norm.values[-1] != 0 and np.isfinite(norm.values[-1]) and len(norm) - onset >= max(min_rows, 1):
+    # A placeholder of 1 for each parameter group adds up to the root of a whole number.
+    placeholder = min(abs(norm.values[-1] - groups**0.5) for groups in (1, 2, 3)) < 1e-3
+    if (
+        norm.values[-1] != 0
+        and np.isfinite(norm.values[-1])
+        and len(norm) - onset >= (2 if placeholder else min_rows)
+    ):
         yield Finding(
             "error",
             f"grad_norm is exactly {number(norm.values[-1], 4)} and the loss 0.0 from "
@@ -210,8 +251,8 @@ def all_labels_masked(facts: Facts, *, min_share: float = 0.05) -> Iterator[Find
     Signature: The loss is 0.0 from the first row, with a `grad_norm` of 0 or NaN; or exact zeros make up
     `min_share` of the rows among ordinary losses (a note if fewer).
     Causes:
-    - Truncation cuts off the answer: prompts, with their image tokens, are longer than `max_length`.
-    - The response marker does not match the chat template: short examples are all -100 too.
+    - Truncation cuts off the answer. If so, prompts, with their image tokens, are longer than `max_length`.
+    - The response marker does not match the chat template. If so, short examples are all -100 too.
     Fix: Decode one batch's labels, then raise `max_length` or correct the response template.
     Harmless: A loss that slides to 0.0, and any reinforcement-learning loss.
     """
@@ -225,14 +266,10 @@ def all_labels_masked(facts: Facts, *, min_share: float = 0.05) -> Iterator[Find
             return
         if len(norm) or len(accuracy) or len(loss) >= 3:
             gradient = f", and grad_norm is {number(norm.values[0])}" if len(norm) else ""
-            doubt = (
-                " The log cannot tell this from NaN weights."
-                if not len(norm.finite) and not len(accuracy)
-                else ""
-            )
+            doubt = ", or else the weights are NaN" if not len(norm.finite) and not len(accuracy) else ""
             yield Finding(
                 "error" if facts.from_start or len(norm) else "warning",
-                f"The loss is exactly 0.0 in every row{gradient}: no token carries a label.{doubt}",
+                f"The loss is exactly 0.0 in every row{gradient}: no token carries a label{doubt}.",
                 spans=(loss.span(),),
                 evidence={"rows": len(loss)},
                 last_good_step=0 if facts.from_start else None,
@@ -262,10 +299,10 @@ def zero_gradient(facts: Facts, *, min_rows: float = 5) -> Iterator[Finding]:
     """There is something to learn, but no gradient reaches the weights.
 
     Signature: `grad_norm` is exactly 0 on the last `min_rows` rows beside a nonzero loss that does not
-    fall. In GRPO two rows are enough, if rewards differ within groups and `kl` stays 0.
+    fall. In GRPO two rows are enough, if rewards differ within groups and `kl` stays 0. Three get a note.
     Causes:
-    - Reentrant gradient checkpointing with frozen inputs: it goes away with checkpointing off.
-    - A frozen adapter: `print_trainable_parameters()` shows none.
+    - Reentrant gradient checkpointing with frozen inputs. If so, it goes away with checkpointing off.
+    - A frozen adapter. If so, `print_trainable_parameters()` shows none.
     - A loss that was detached and then forced to require a gradient.
     Fix: Set `gradient_checkpointing_kwargs={"use_reentrant": False}`, and load adapters with
     `is_trainable=True`.
@@ -291,12 +328,10 @@ def zero_gradient(facts: Facts, *, min_rows: float = 5) -> Iterator[Finding]:
             facts, since
         )
         enough = rows >= min_rows
-        if signal and onset == 0:
-            require_rows(rows, int(min_rows), "grad_norm")
-    if signal and enough and not learning:
+    if signal and (enough or (onset == 0 and rows >= 3)) and not learning:
         why = "rewards differ within groups" if facts.is_reinforcement else "the loss is not"
         yield Finding(
-            "error",
+            "error" if enough else "note",
             f"grad_norm is exactly 0 from {facts.at(since)} on ({count(rows, 'row')}), though {why}: "
             "the weights do not change.",
             spans=(norm.span(onset),),

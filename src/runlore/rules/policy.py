@@ -7,9 +7,9 @@ import numpy as np
 from runlore.recover import Facts
 from runlore.recover.objective import REINFORCEMENT
 from runlore.report import Finding
+from runlore.rules._advice import penalty, scaled_rate
 from runlore.rules._base import GROUPED, require_rows, rule
 from runlore.rules._signals import improves, shift, spans_of, steps_covered
-from runlore.rules._spelling import penalty, scaled_rate
 from runlore.run import Series
 from runlore.stats import final_stretch, head, mean, median, running_median, tail, trailing_median
 from runlore.words import count, number, percent
@@ -32,9 +32,9 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Iterator[Fin
     Signature: Over the later half of three rows or more, `completions/clipped_ratio` is above `min_share`;
     above 0.9, one row is enough. In older logs, the mean length sits within 2% of a round cap.
     Causes:
-    - The cap is too small for the task: it is so from the start.
-    - The turn ends on a token that is not counted as EOS: lengths are far below the cap.
-    - The policy rambles or has degenerated: the share grows over the run.
+    - The cap is too small for the task. If so, it is so from the start.
+    - The turn ends on a token that is not counted as EOS. If so, lengths are far below the cap.
+    - The policy rambles or has degenerated. If so, the share grows over the run.
     Fix: Raise `max_completion_length`, and check that the chat template's end token is the tokenizer's EOS.
     Harmless: A share under about 0.2. `clip_ratio/*` is another quantity.
     """
@@ -81,7 +81,7 @@ def ppo_negative_kl(facts: Facts, *, min_size: float = 1) -> Iterator[Finding]:
     Causes:
     - Sampling differs from the policy, through top-k, top-p or a minimum length, and the policy farms the
       gap.
-    - General instability: `val/ratio` is far from 1.
+    - General instability. If so, `val/ratio` is far from 1.
     Fix: Generate with `top_k=0, top_p=1.0, do_sample=True, min_length=-1`, and lower `learning_rate`.
     Harmless: Brief, slightly negative values: the estimate is noisy.
     """
@@ -118,8 +118,9 @@ def kl_explosion(facts: Facts, *, min_kl: float = 1, min_ratio: float = 10) -> I
     three rows or more, or in one that is a thousand times `min_kl`, where the penalty swamps the update;
     otherwise a note. PPO's KL is per sequence, so its floor is 30 times higher.
     Causes:
-    - Too high a rate or too weak a penalty: the climb is sustained.
-    - A few tokens that the reference finds very unlikely, in an exponential estimate: the peaks are lone.
+    - Too high a rate or too weak a penalty. If so, the climb is sustained.
+    - A few tokens that the reference finds very unlikely, in an exponential estimate. If so, the peaks are
+      lone.
     Fix: Lower `learning_rate`, raise `beta` (PPO: `kl_coef`), and keep `num_iterations=1`.
     Harmless: Slow growth while the reward rises, large ratios between tiny values, and a NaN `kl` beside a
     finite loss.
@@ -136,7 +137,7 @@ def kl_explosion(facts: Facts, *, min_kl: float = 1, min_ratio: float = 10) -> I
     if not high.any():
         return
     peak = int((kl.values * high).argmax())
-    sustained = median(kl.values[-3:]) > floor and len(kl) > 2
+    sustained = kl.values[-1] > floor and (len(kl) < 3 or median(kl.values[-3:]) > floor)
     # The opening rise from zero is a large ratio too, and healthy if it levels off while the reward climbs.
     settled = kl.values.max() < 10 * floor and improves(facts.run[facts.reward_name].finite.values)
     serious = (
@@ -150,7 +151,8 @@ def kl_explosion(facts: Facts, *, min_kl: float = 1, min_ratio: float = 10) -> I
         f"{name} reaches {size} at {facts.at(kl.steps[peak])}"
         + (f", against a usual {number(usual[peak])}" if peak else "")
         + f". It is that far up in {count(int(high.sum()), 'row')}, "
-        f"and {'is still high at the end' if sustained else 'comes back'}.",
+        "and "
+        f"{'is high at the end' if kl.values[-1] > floor else 'comes back'}.",
         f"Try {scaled_rate(facts, 1 / 3)}"
         + (f" and {penalty(facts)}." if sustained else ", and keep `max_grad_norm` on.")
         if serious
@@ -174,12 +176,13 @@ def entropy_collapse(facts: Facts, *, max_entropy: float = 0.1) -> Iterator[Find
     or more, with no gain in reward since. It is a note if the reward rose before that. The opposite fault:
     entropy doubles to over 1.5 while the reward falls.
     Causes:
-    - Updates sharpen the policy faster than it finds better answers: `frac_reward_zero_std` rises with it.
+    - Updates sharpen the policy faster than it finds better answers. If so, `frac_reward_zero_std` rises with
+      it.
     Fix: Raise `temperature` or set `epsilon_high=0.28`, and lower `learning_rate`.
     Harmless: A moderate fall while the reward rises, and the `entropy` of supervised training.
     """
     entropy = facts.run[facts.run.first_of("entropy", "policy/entropy_avg")].finite
-    require_rows(len(entropy), 20, "entropy")
+    require_rows(len(entropy), 8, "entropy")
     reward = facts.run[facts.reward_name].finite
     smooth = running_median(entropy.values, max(3, len(entropy) // 20))
     early, late = median(head(entropy.values, 0.1)), float(smooth[-1])
@@ -222,7 +225,7 @@ def sampler_mismatch(
     Signature: Over the later half, the mean importance ratio is under `min_ratio`, or log-probabilities
     differ by over `max_difference` per token. Under three steps it is a note.
     Causes:
-    - Small per-token differences add up over a sequence: it worsens as completions grow.
+    - Small per-token differences add up over a sequence. If so, it worsens as completions grow.
     - Top-p or top-k sampling, or another dtype in the sampler.
     Fix: Set `vllm_importance_sampling_mode="token_truncate"`, `top_p=1.0` and `top_k=0`, with one dtype on
     both sides.

@@ -7,9 +7,12 @@ import numpy as np
 
 from runlore.recover import Facts
 from runlore.report import Finding
+from runlore.rules._advice import (
+    scaled_rate,
+    supervised_term,
+)
 from runlore.rules._base import GROUPED, Unchecked, require_rows, rule
 from runlore.rules._signals import not_finite_at, shift, spans_of, step_before
-from runlore.rules._spelling import scaled_rate, supervised_term
 from runlore.stats import final_stretch, mean, median, tail, true_spans
 from runlore.words import count, number, percent
 
@@ -23,10 +26,10 @@ def dpo_stuck_at_ln2(facts: Facts, *, min_rows: float = 3) -> Iterator[Finding]:
     Signature: Both rewards are exactly 0 in every row, `min_rows` of them at a nonzero rate, or in the last
     ten rows. The loss is then ln 2.
     Causes:
-    - The reference shares the policy's weights: `grad_norm` is above 0.
-    - `beta=0`, or nothing is trainable: `grad_norm` is 0.
-    - Truncation leaves no answer tokens: `logps/chosen` is 0.
-    - Chosen and rejected are the same text: their log-probabilities are equal.
+    - The reference shares the policy's weights. If so, `grad_norm` is above 0.
+    - `beta=0`, or nothing is trainable. If so, `grad_norm` is 0.
+    - Truncation leaves no answer tokens. If so, `logps/chosen` is 0.
+    - Chosen and rejected are the same text. If so, their log-probabilities are equal.
     Fix: Load `ref_model` separately, or pass None with a `peft_config`.
     Harmless: The first two rows, before any update has had an effect.
     """
@@ -112,9 +115,9 @@ def preference_nan(facts: Facts) -> Iterator[Finding]:
     Signature: `rewards/*`, `logps/*` or `log_odds_ratio` is not finite: an error if to the end, a warning if
     in two rows or more, and a note if in one.
     Causes:
-    - A prompt longer than `max_length` leaves no answer to average over: values come back afterwards.
+    - A prompt longer than `max_length` leaves no answer to average over. If so, values come back afterwards.
     - ORPO's log-odds on a very confident model, in older TRL.
-    - NaN weights: values never come back.
+    - NaN weights. If so, values never come back.
     Fix: Filter out prompts near `max_length` or raise it, upgrade TRL, and use `bf16=True`.
     Harmless: Older KTO logs, where a window without one class shows NaN for that side beside a finite loss.
     """
@@ -155,8 +158,8 @@ def dpo_saturated(facts: Facts, *, max_epoch: float = 0.1, min_margin: float = 5
     Signature: Five rows in a row have accuracy of 0.99 and a loss under 0.05, beginning before epoch
     `max_epoch`, and the margin passes `min_margin`.
     Causes:
-    - A surface cue such as length or source model: `logps/chosen` and `logps/rejected` are far apart from the
-      start.
+    - A surface cue such as length or source model. If so, `logps/chosen` and `logps/rejected` are far apart
+      from the start.
     - Far too high a rate.
     Fix: Use harder pairs of matched length, lower `learning_rate` or set `label_smoothing=0.1`, and read
     samples.
@@ -194,8 +197,8 @@ def dpo_reference_mismatch(
 ) -> Iterator[Finding]:
     """The reference model is not the policy that training began with.
 
-    Signature: At step 1, before any update, a DPO reward exceeds `min_reward` in size, or GRPO's `kl` exceeds
-    `min_kl`.
+    Signature: At step 1, or in a first row at a rate near 0, a DPO reward exceeds `min_reward` in size, or
+    GRPO's `kl` exceeds `min_kl`.
     Causes:
     - The reference is the base model with the SFT adapter switched off.
     - `ref_model` is another checkpoint or another model.
@@ -205,10 +208,12 @@ def dpo_reference_mismatch(
     """
     names = ["kl"] if facts.is_reinforcement else _PAIR
     first = facts.run[names[0]][:1]
+    rates = facts.run["learning_rate"].values[:2]
+    # The opening row of a warmup, at a rate too small to have moved anything.
     unmoved = (
-        facts.run["learning_rate"].at(first.steps) == 0 if facts.from_start else np.zeros(len(first), bool)
+        facts.from_start and len(rates) > 0 and (rates[0] == 0 or rates[0] <= min(2e-8, rates[-1] / 1.5))
     )
-    if not len(first) or not ((facts.run.has_steps and first.steps[0] <= 1) or unmoved[0]):
+    if not (unmoved or (facts.run.has_steps and first.steps[0] <= 1)):
         raise Unchecked("no row at step 1 (logging_first_step=True)")
     values = [float(facts.run[name].at(first.steps)[0]) for name in names]
     size = max((abs(value) for value in values if math.isfinite(value)), default=0)
@@ -234,14 +239,14 @@ def kto_unstable(facts: Facts, *, min_reward: float = 2) -> Iterator[Finding]:
     Signature: Over the last fifth both rewards are beyond `min_reward` on the same side of zero, and the
     loss is back above 0.45.
     Causes:
-    - Too small a batch per device for the KL estimate: it is under 4.
+    - Too small a batch per device for the KL estimate. If so, it is under 4.
     - Too high a rate for `beta`.
     - Far more examples of one class than of the other.
     Fix: Use `per_device_train_batch_size=4` or more and a `learning_rate` under 5e-6, and balance the classes
     with `desirable_weight` and `undesirable_weight`.
     Harmless: A `kl` of 0.0 beside a growing margin: the estimate is clamped at zero.
     """
-    require_rows(len(facts.run["loss"].finite), 10, "loss")
+    require_rows(len(facts.run["loss"].finite), 5, "loss")
     chosen, rejected, loss = (
         median(tail(facts.run[name].finite.values, 0.2, 3)) for name in (*_PAIR, "loss")
     )

@@ -22,8 +22,9 @@ def memory_growth(facts: Facts, *, min_growth: float = 0.25) -> Iterator[Finding
     Signature: After the first tenth of the log, a memory metric rises in each quarter, by `min_growth` in all
     and by a tenth of that in the last one. If the job then ran out of memory, half as much is enough.
     Causes:
-    - The allocator fragments under varied lengths: reserved memory grows while allocated memory does not.
-    - Tensors kept with their graph, as in a list of losses: it grows by the same amount each step.
+    - The allocator fragments under varied lengths. If so, reserved memory grows while allocated memory does
+      not.
+    - Tensors kept with their graph, as in a list of losses. If so, it grows by the same amount each step.
     Fix: Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, and pack examples or lower `max_length`.
     Harmless: A peak counter that rises and levels off.
     """
@@ -31,13 +32,13 @@ def memory_growth(facts: Facts, *, min_growth: float = 0.25) -> Iterator[Finding
     if not names:
         raise Unchecked("no memory(GiB)")
     least = min_growth / (2 if facts.run.crash and facts.run.crash.kind == "out-of-memory" else 1)
-    require_rows(max(len(facts.run[name].finite) for name in names), 12, names[0])
+    require_rows(max(len(facts.run[name].finite) for name in names), 6, names[0])
     for name in names[:20]:
         series = facts.run[name].finite
         series = series[len(series) // 10 :]
-        if len(series) < 10:
+        if len(series) < 6:
             continue
-        smooth = running_median(series.values, max(3, len(series) // 20))
+        smooth = running_median(series.values, len(series) // 20)
         levels = [float(smooth[(len(smooth) - 1) * part // 4]) for part in range(5)]
         growth = ratio(levels[4], levels[0]) - 1
         rising = all(after > before > 0 for before, after in pairwise(levels))
@@ -59,9 +60,9 @@ def slowdown(facts: Facts, *, min_ratio: float = 1.5) -> Iterator[Finding]:
     Signature: Over the last fifth of the log or more, a step takes `min_ratio` times its early median. It is
     a note where completions grew as much, or where `eval_runtime` is the only clock.
     Causes:
-    - Longer samples or completions: tokens per step grew too.
+    - Longer samples or completions. If so, tokens per step grew too.
     - Memory spilling to the host, often from the first evaluation on.
-    - Slow data loading, or another job on the machine: the GPU is idle part of the time.
+    - Slow data loading, or another job on the machine. If so, the GPU is idle part of the time.
     Fix: Compare with sample lengths first; then try a smaller batch or more `dataloader_num_workers`.
     Harmless: Compilation at the start, and pauses to save or evaluate.
     """

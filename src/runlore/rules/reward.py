@@ -8,9 +8,9 @@ import numpy as np
 from runlore.recover import Facts
 from runlore.recover.objective import REINFORCEMENT
 from runlore.report import Finding
+from runlore.rules._advice import penalty, scaled_rate
 from runlore.rules._base import GROUPED, Unchecked, require_rows, rule
 from runlore.rules._signals import improves, mean_error, shift, step_before, steps_covered, too_soon_to_tell
-from runlore.rules._spelling import penalty, scaled_rate
 from runlore.run import Series
 from runlore.stats import bin_means, bin_starts, final_stretch, mean, median, running_median, tail
 from runlore.words import count, listing, number, percent
@@ -31,11 +31,12 @@ def grpo_zero_reward_variance(facts: Facts, *, min_share: float = 0.75) -> Itera
     """All samples of a prompt get the same reward, so there is nothing to learn from.
 
     Signature: Over the later half of 10 rows or more, `min_share` of the groups have equal rewards (in older
-    logs: that share of rows has a `reward_std` of 0). Fewer rows get a note.
+    logs: that share of rows has a `reward_std` of 0). Five rows are enough if every group does; fewer get a
+    note.
     Causes:
-    - The task is too hard, or the answer is not parsed: reward sits at its floor.
-    - The task is too easy: reward sits at its ceiling.
-    - Samples within a group are alike: reward is in between, and differs from prompt to prompt.
+    - The task is too hard, or the answer is not parsed. If so, reward sits at its floor.
+    - The task is too easy. If so, reward sits at its ceiling.
+    - Samples within a group are alike. If so, reward is in between, and differs from prompt to prompt.
     Fix: Read samples with `log_completions=True`. Then raise `temperature` or `num_generations`, give partial
     credit, or filter prompts by difficulty.
     Harmless: Scattered rows of zero where a step holds one prompt.
@@ -55,7 +56,7 @@ def grpo_zero_reward_variance(facts: Facts, *, min_share: float = 0.75) -> Itera
     causes = grpo_zero_reward_variance.page.causes
     yield Finding(
         "note"
-        if len(shares) < 10 and steps_covered(facts, shares) < 50
+        if len(shares) < (5 if shares.values.min() == 1 else 10) and steps_covered(facts, shares) < 50
         else "error"
         if share > 0.98 and not solved
         else "warning",
@@ -75,7 +76,8 @@ def reward_component_dead(facts: Facts, *, min_steps: float = 50) -> Iterator[Fi
 
     Signature: A component is 0 in every row of `min_steps` steps or more, while another one moves.
     Causes:
-    - Its pattern is too strict, as when `.` must match a newline: it gives 0 on a good logged completion.
+    - Its pattern is too strict, as when `.` must match a newline. If so, it gives 0 on a good logged
+      completion.
     - It expects an opening tag that the chat template already supplied.
     - It cannot parse the reference answer, and falls back to 0.
     Fix: Run that function on completions logged with `log_completions=True`, and mend or drop it.
@@ -109,8 +111,8 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Iterator[Finding]:
     that is not logged, between rows). It is a note if a task component rises, or in the first quarter of the
     plan.
     Causes:
-    - Too low a rate, such as 1e-6 on LoRA: `kl` stays under about 0.001.
-    - A noisy or uninformative reward, or stale weights in the sampler: `kl` grows all the same.
+    - Too low a rate, such as 1e-6 on LoRA. If so, `kl` stays under about 0.001.
+    - A noisy or uninformative reward, or stale weights in the sampler. If so, `kl` grows all the same.
     Fix: Raise `learning_rate` (about 1e-5 for LoRA), and use more prompts and `num_generations` per step.
     Harmless: A short run, and a plateau after a rise.
     """
@@ -167,15 +169,15 @@ def reward_collapse(facts: Facts, *, min_loss: float = 0.5, min_score: float = 6
     Signature: The smoothed reward ends having given back `min_loss` of its gain, or below its start, by
     `min_score` times its smoothed noise and a tenth of its size.
     Causes:
-    - An unstable update, often with no KL penalty: `kl` or `grad_norm` surged first.
-    - NaN weights: samples became one repeated character, at the length cap.
-    - A length bias in the loss: completions grew or shrank steadily beforehand.
+    - An unstable update, often with no KL penalty. If so, `kl` or `grad_norm` surged first.
+    - NaN weights. If so, samples became one repeated character, at the length cap.
+    - A length bias in the loss. If so, completions grew or shrank steadily beforehand.
     Fix: Go back to the checkpoint at the peak, lower `learning_rate`, and set `beta` above 0.
     Harmless: A dip within the noise, and prompts that get harder by design.
     """
     reward = facts.run[facts.reward_name].finite
-    require_rows(len(reward), 12, facts.reward_name)
-    bins = min(20, len(reward) // 3)
+    require_rows(len(reward), 6, facts.reward_name)
+    bins = min(20, len(reward) // (3 if len(reward) >= 15 else 2))
     levels, starts = bin_means(reward.values, bins), bin_starts(len(reward), bins)
     top = int(levels.argmax())
     peak, end = float(levels[top]), float(levels[-1])
@@ -218,7 +220,7 @@ def reward_hacking(facts: Facts, *, min_fall: float = 0.33) -> Iterator[Finding]
     Harmless: Format saturating while accuracy holds, and shorter answers with better accuracy.
     """
     reward = facts.run["reward"].finite
-    require_rows(len(reward), 20, "reward")
+    require_rows(len(reward), 6, "reward")
     length = shift(facts.run["completions/mean_length"].finite.values, 0.15)
     if not length.late < 0.75 * length.early or shift(reward.values, 0.15).fell():
         return

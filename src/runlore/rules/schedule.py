@@ -7,8 +7,8 @@ import numpy as np
 from runlore.recover import Facts
 from runlore.recover.rate import Change
 from runlore.report import Finding
-from runlore.rules._base import EVERY_OBJECTIVE, Unchecked, rule
-from runlore.rules._spelling import warmup_share
+from runlore.rules._advice import warmup_change, warmup_share
+from runlore.rules._base import EVERY_OBJECTIVE, Unchecked, require_rows, rule
 from runlore.schedules import ENDLESS_KINDS
 from runlore.stats import final_stretch, median
 from runlore.words import count, number, percent
@@ -40,20 +40,27 @@ def schedule_length_mismatch(facts: Facts, *, min_share: float = 0.05) -> Iterat
     Signature: The decay ends with over `min_share` of the plan left, so the rate sits at 0 or a cosine
     climbs back; or a finished run's decay is so long that it ends above half its peak.
     Causes:
-    - A scheduler passed to `accelerator.prepare` steps once per process: the run is a whole multiple of it.
+    - A scheduler passed to `accelerator.prepare` steps once per process. If so, the run is a whole multiple
+      of it.
     - A fixed total, such as DeepSpeed's `total_num_steps`, or a length estimated before packing.
     Fix: Let the Trainer build the scheduler, or give it the run's true length (DeepSpeed: `"total_num_steps":
     "auto"`).
     Harmless: A floor under the rate, deliberate restarts, and a run that is not over yet.
     """
     rate = facts.run["learning_rate"].finite
-    if not facts.run.has_steps or not len(rate):
-        raise Unchecked("no step")
+    require_rows(len(rate), 3, "learning_rate")
     planned = (facts.run.state.max_steps and _planned(facts)) or facts.run.last_step
     if not (decay := _decay_end(facts)):
         return
     end, rebounds = decay
     peak, last = float(rate.values.max()), float(rate.values[-1])
+    if not facts.run.has_steps:
+        if len(idle := rate.between(end)) > max(2, min_share * len(rate)):
+            message = (
+                f"The rate decays to 0 by {facts.at(end)} and stays there for {count(len(idle), 'row')}."
+            )
+            yield Finding("error", message, spans=(idle.span(),), evidence={"rows": len(idle)})
+        return
     evidence = {"schedule_steps": end, "planned_steps": planned, "last_rate": last}
     if end < (1 - min_share) * planned and planned - end > 2:
         later, multiple = rate.between(end + 1), planned / max(end, 1)
@@ -83,6 +90,7 @@ def schedule_length_mismatch(facts: Facts, *, min_share: float = 0.05) -> Iterat
             (later.span(),) if len(later) else (),
             evidence,
             causes=() if whole else schedule_length_mismatch.page.causes[::-1],
+            changes={"schedule_steps": planned},
             last_good_step=end if len(later) and not rebounds else None,
         )
     elif facts.progress.status == "finished" and end > 1.2 * planned and last > peak / 2:
@@ -93,6 +101,7 @@ def schedule_length_mismatch(facts: Facts, *, min_share: float = 0.05) -> Iterat
             f"Build the scheduler with `num_training_steps={planned}`, so that the rate decays.",
             evidence=evidence,
             causes=schedule_length_mismatch.page.causes[1:],
+            changes={"schedule_steps": planned},
         )
 
 
@@ -114,8 +123,9 @@ def _decay_end(facts: Facts) -> tuple[int, bool] | None:
     if curve and curve.end < rate.steps[-1] and curve.floor < 0.01 * curve.peak:
         return round(curve.end), curve.name == "cosine"
     onset = final_stretch(rate.values == 0)
-    # A rate printed with few decimals reads 0 too soon, after values of one digit.
-    rounded = onset > 0 and float(f"{rate.values[onset - 1]:.1g}") == rate.values[onset - 1]
+    # A rate printed with few decimals reads 0 too soon, after repeating a value of one digit.
+    before = rate.values[max(0, onset - 2) : onset]
+    rounded = onset > 1 and before[0] == before[1] == float(f"{before[1]:.1g}")
     return (int(rate.steps[onset]), False) if 0 < onset < len(rate) - 1 and not rounded else None
 
 
@@ -126,7 +136,7 @@ def warmup_too_long(facts: Facts, *, min_share: float = 0.4) -> Iterator[Finding
     Signature: The warmup takes `min_share` of the planned steps or outlasts them. From three quarters of
     that share it is a note.
     Causes:
-    - A fixed `warmup_steps` carried over to a smaller dataset or a larger batch: it is a round number.
+    - A fixed `warmup_steps` carried over to a smaller dataset or a larger batch. If so, it is a round number.
     - A ratio applied to a wrong step count.
     Fix: Warm up over 3 to 10% of the run.
     Harmless: An early checkpoint of a long run.
@@ -157,6 +167,7 @@ def warmup_too_long(facts: Facts, *, min_share: float = 0.4) -> Iterator[Finding
         f"Use {warmup_share(facts, 0.05)}.",
         ((0, min(warmup, facts.run.last_step)),),
         {"warmup_steps": None if facts.rates.in_warmup else warmup, "planned_steps": planned},
+        changes=warmup_change(facts.run.state.max_steps),
     )
 
 
@@ -167,7 +178,8 @@ def lr_never_decays(facts: Facts) -> Iterator[Finding]:
     Signature: The rate is flat after warmup, though the arguments beside the log name a decaying type. With
     no arguments, the logarithmic warmup of DeepSpeed's WarmupLR gets a note.
     Causes:
-    - A `scheduler` block in the DeepSpeed file overrides `lr_scheduler_type`: the warmup is logarithmic.
+    - A `scheduler` block in the DeepSpeed file overrides `lr_scheduler_type`. If so, the warmup is
+      logarithmic.
     - A scheduler passed in `optimizers=`, which overrides it too.
     Fix: Delete the `scheduler` block from the DeepSpeed file, or make its type WarmupDecayLR or
     WarmupCosineLR.
@@ -180,7 +192,13 @@ def lr_never_decays(facts: Facts) -> Iterator[Finding]:
     message = f"The rate stays at {number(schedule.peak)} from {facts.at(flat.steps[0])} on"
     if asked and asked.value in _DECAYING:
         message += f", though {asked.file} asks for a {asked.value} schedule."
-        yield Finding("warning", message, spans=(flat.span(),), evidence={"asked": asked.value})
+        yield Finding(
+            "warning",
+            message,
+            spans=(flat.span(),),
+            evidence={"asked": asked.value},
+            changes={"lr_scheduler_type": asked.value},
+        )
     elif not asked and schedule.kind == "WarmupLR":
         message += ": this is DeepSpeed's WarmupLR, which overrides any `lr_scheduler_type`."
         advice = "If you wanted a decay, delete the `scheduler` block from the DeepSpeed file."
@@ -205,8 +223,9 @@ def lr_reset_after_resume(facts: Facts, *, min_jump: float = 0.1) -> Iterator[Fi
     Signature: The rate jumps by `min_jump` of its peak between two pieces of schedule, or at a known resume.
     A smaller jump is a note.
     Causes:
-    - The run's length or batch size changed, so the scheduler was rebuilt: the rate joins another curve.
-    - The scheduler's state was not restored: the rate warms up again.
+    - The run's length or batch size changed, so the scheduler was rebuilt. If so, the rate joins another
+      curve.
+    - The scheduler's state was not restored. If so, the rate warms up again.
     Fix: Resume with `trainer.train(resume_from_checkpoint=...)` and unchanged arguments. To train for longer,
     plan the full length from the start, or use `warmup_stable_decay`.
     Harmless: The evenly spaced jumps of `cosine_with_restarts`, and two runs in one console log.

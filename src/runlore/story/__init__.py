@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runlore.recover import Facts
-from runlore.report import Finding, Forecast
+from runlore.report import Finding, Forecast, NotChecked
 from runlore.story import course, outline
 from runlore.story.salvage import salvage
 from runlore.words import count, listing, number
@@ -11,6 +11,7 @@ from runlore.words import count, listing, number
 __all__ = ["salvage", "tell", "verdict"]
 
 _FEWEST_ROWS_TO_CLEAR = 5
+_FEWEST_ROWS_FOR_TRENDS = 20
 
 
 def tell(facts: Facts, findings: Sequence[Finding], forecast: Forecast | None) -> tuple[str, ...]:
@@ -31,7 +32,7 @@ def tell(facts: Facts, findings: Sequence[Finding], forecast: Forecast | None) -
     return tuple(sentences)
 
 
-def verdict(facts: Facts, findings: Sequence[Finding]) -> str:
+def verdict(facts: Facts, findings: Sequence[Finding], not_checked: Sequence[NotChecked]) -> str:
     faults = [finding for finding in findings if finding.reaches("warning")]
     if faults:
         causes = [finding.rule for finding in faults if not finding.caused_by]
@@ -39,8 +40,9 @@ def verdict(facts: Facts, findings: Sequence[Finding]) -> str:
         return f"{'Went wrong' if ruined else 'Needs attention'}: {listing(causes)}."
     rows = len(facts.run[facts.main_metric]) if facts.main_metric else 0
     if rows < _FEWEST_ROWS_TO_CLEAR:
-        return (
-            f"No fault found, but {count(rows, 'row')} of loss or reward {'is' if rows == 1 else 'are'} "
-            "too little to judge by."
-        )
+        return "No fault found, but the log has too little to judge by."
+    if rows < _FEWEST_ROWS_FOR_TRENDS and (
+        short := sum(item.why.startswith("needs") for item in not_checked)
+    ):
+        return f"No fault found, but {rows} rows are too few for {count(short, 'rule')}."
     return "No fault found."

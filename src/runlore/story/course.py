@@ -23,6 +23,7 @@ from runlore.stats import (
 from runlore.words import count, listing, number
 
 _BINS = 40
+_GRPO_LOSS_FAULTS = ("kl-explosion", "grpo-zero-reward-variance", "zero-gradient")
 _MOST_COMPONENTS = 6
 
 
@@ -53,7 +54,8 @@ def main_metric(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
     logged, subject = facts.run[name], "The loss" if name == "loss" else "The reward"
     series = logged.finite
     dead = any(
-        finding.rule in ("nan-shown-as-zero-loss", "all-labels-masked") and finding.severity == "error"
+        finding.rule in ("nan-shown-as-zero-loss", "all-labels-masked", "deepspeed-frozen-grad-norm")
+        and finding.severity == "error"
         for finding in findings
     )
     if dead and name == "loss":
@@ -70,7 +72,12 @@ def main_metric(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
     else:
         first, last, error = _ends(series.values)
         by = f" by {facts.at(series.steps[-1])}" if until else ""
-        if abs(last - first) <= 2 * error or number(first) == number(last):
+        if 0.15 * abs(first) < abs(last - first) <= 2 * error:
+            yield (
+                f"{subject} swings between {number(series.values.min())} and "
+                f"{number(series.values.max())}{by}{until}."
+            )
+        elif abs(last - first) <= 2 * error or number(first) == number(last):
             yield f"{subject} ends near where it began, at about {number(last)}{by}{until}."
         else:
             yield (
@@ -124,6 +131,8 @@ def held_out(facts: Facts) -> Iterator[str]:
         best, last = number(series.values[row]), number(series.values[-1])
         if len(series) == 1:
             yield f"{name} is {last} at {facts.at(series.steps[0])}."
+        elif not np.ptp(series.values):
+            yield f"{name} is {last} at every evaluation."
         elif best == last:
             yield f"{name} goes from {number(series.values[0])} to {last}{', its best' if sign else ''}."
         else:
@@ -172,7 +181,7 @@ def reassurances(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
     if any(finding.severity == "error" for finding in findings):
         return
     run, loss = facts.run, facts.run["loss"].finite.values
-    if facts.objective == "grpo" and len(loss):
+    if facts.objective == "grpo" and len(loss) and not any(f.rule in _GRPO_LOSS_FAULTS for f in findings):
         beta = facts.recipe.get("beta")
         if beta and beta.value and beta.certainty != "estimate":
             yield f"Its loss is only {beta.value:g} x kl, so its rise is normal: judge by the reward."
@@ -184,7 +193,11 @@ def reassurances(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
             "as batches grouped by length or a fixed data order do."
         )
     norm = run["grad_norm"]
-    if 0 < (odd := len(norm) - len(norm.finite)) < len(norm) / 2 and not facts.rates.skips:
+    if (
+        (odd := len(norm) - len(norm.finite))
+        and not facts.rates.skips
+        and all(f.rule != "fp16-overflow-stall" for f in findings)
+    ):
         steps = listing([f"{step:,}" for step in norm.steps[~np.isfinite(norm.values)][:100].tolist()], 3)
         yield (
             f"grad_norm is not finite at {run.unit}{'s' * (odd > 1)} {steps}; "

@@ -116,9 +116,9 @@ def _schedule_sentence(found: Schedule, facts: Facts) -> str:
 def interruptions(facts: Facts) -> Iterator[str]:
     resumes = [event for event in facts.events if event.kind == "resume"]
     if len(resumes) == 1:
-        yield f"It was resumed from step {resumes[0].step:,}: {resumes[0].why}."
+        yield f"It was resumed from {facts.at(resumes[0].step)}: {resumes[0].why}."
     elif resumes:
-        yield f"It was resumed from steps {listing([f'{event.step:,}' for event in resumes])}."
+        yield f"It was resumed from {facts.run.unit}s {listing([f'{event.step:,}' for event in resumes])}."
     skips = [event for event in facts.events if event.kind == "skipped-step"]
     if skipped := sum(event.count for event in skips):
         few = skipped <= 30 + facts.run.last_step // 500

@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import replace
+from itertools import accumulate
 
+from runlore.errors import RunloreError
 from runlore.readers.columns import Columns
 from runlore.readers.console import notices
 from runlore.readers.console.bars import Bars
@@ -24,7 +26,9 @@ def read_console(data: bytes, path: str, repairs: list[str]) -> list[Run]:
         text = re.sub(r"\0+", "\n{\n", text)
         repairs.append("zero-filled")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    printed = dict_rows(text) or table_rows(text)
+    printed = dict_rows(text) or table_rows(text, repairs)
+    if not printed and (crash := notices.crash(text)):
+        raise RunloreError(f"the job died before it logged a step: {crash.line}")
     rows = without_copies(printed)
     if len(rows) < len(printed):
         repairs.append("repeated-lines")
@@ -58,7 +62,9 @@ def _run(launches: list[Launch], source: Source) -> Run:
         table.summaries,
         table.has_steps,
         digits=4 if any(row.quoted for row in rows) else None,
-        restarts=tuple(sorted({*(resumes or table.restarts)})) if table.has_steps else (),
+        restarts=tuple(sorted({*(resumes or table.restarts)}))
+        if table.has_steps
+        else tuple(accumulate(sum(row.trains for row in launch.rows) for launch in launches[:-1])),
         checkpoints=notices.saved_checkpoints([launch.text for launch in launches]),
         given=given,
         crash=notices.crash(last.aftermath),

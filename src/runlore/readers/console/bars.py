@@ -17,7 +17,7 @@ class Bar(NamedTuple):
     place: int
     done: int
     total: int
-    clock: str
+    seconds: float
     # A description ("Map:", "Loading checkpoint shards:") marks a bar that is not the Trainer's.
     titled: bool
 
@@ -25,7 +25,13 @@ class Bar(NamedTuple):
 class Bars:
     def __init__(self, text: str) -> None:
         self._bars = [
-            Bar(found.start(), int(found[1]), int(found[2]), found[3], _titled(text, found.start()))
+            Bar(
+                found.start(),
+                int(found[1]),
+                int(found[2]),
+                parse_duration(found[3]) or 0.0,
+                _titled(text, found.start()),
+            )
             for found in _BAR.finditer(text)
         ]
         self._places = [bar.place for bar in self._bars]
@@ -40,7 +46,24 @@ class Bars:
             index = bisect_left(places, row.start)
             votes.update(bar.total for bar in bars[max(0, index - 1) : index + 1])
         total = max(votes, key=lambda total: (votes[total], total), default=0)
-        return [bar for bar in bars if bar.total == total]
+        return _outermost([bar for bar in bars if bar.total == total])
+
+
+def _outermost(bars: list[Bar]) -> list[Bar]:
+    """Without the bars of evaluations that happen to have as many batches as the run has steps."""
+    kept, inner = bars[:1], None
+    for bar in bars[1:]:
+        outer = kept[-1]
+        starts_over = bar.done < outer.done or bar.seconds < outer.seconds
+        # The training clock runs on through an evaluation, so its next step comes later than both together.
+        if starts_over or (
+            inner and bar.done != outer.done and bar.seconds < outer.seconds + inner.seconds - 1
+        ):
+            inner = bar
+        else:
+            kept.append(bar)
+            inner = inner if bar.done == outer.done and bar.seconds == outer.seconds else None
+    return kept
 
 
 def _titled(text: str, place: int) -> bool:
@@ -61,8 +84,8 @@ def stamp_steps(rows: list[Row], bars: list[Bar]) -> bool:
         if _evenly_spaced(steps):
             for row, bar in zip(rows, chosen, strict=True):
                 row.values["step"] = bar.done
-                if row.trains and (seconds := parse_duration(bar.clock)) is not None:
-                    row.values.setdefault("elapsed_time", seconds)
+                if row.trains:
+                    row.values.setdefault("elapsed_time", bar.seconds)
             return True
     return False
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from runlore.readers.console import notices
-from runlore.readers.console.bars import Bars, stamp_steps
+from runlore.readers.console.bars import Bar, Bars, stamp_steps
 from runlore.readers.console.lines import Row
 from runlore.readers.limits import MAX_STEP
 
@@ -12,7 +12,7 @@ from runlore.readers.limits import MAX_STEP
 @dataclass
 class Launch:
     rows: list[Row]
-    # Everything that this launch printed, and the part after its last row.
+    # Everything that this launch printed, and the part after its last progress.
     text: str
     aftermath: str
     planned_steps: int | None = None
@@ -28,13 +28,19 @@ def split_runs(rows: list[Row], text: str, bars: Bars | None) -> list[list[Launc
     cuts = [notices.launch_start(text, before[-1].end, after[0].start) for before, after in pairwise(groups)]
     runs: list[list[Launch]] = []
     for group, start, end in zip(groups, [0, *cuts], [*cuts, len(text)], strict=True):
-        launch = Launch(group, text[start:end], text[group[-1].end : end])
-        _find_steps(launch, bars, start, end)
+        own = bars.training(group, start, end)
+        launch = Launch(group, text[start:end], text[_last_progress(group, own) : end])
+        _find_steps(launch, own)
         if runs and _continues(runs[-1], launch):
             runs[-1].append(launch)
         else:
             runs.append([launch])
     return runs
+
+
+def _last_progress(rows: list[Row], bars: list[Bar]) -> int:
+    """An error that training outlived is not what ended it."""
+    return max([rows[-1].end, *[bar.place for bar in bars if bar.done == bars[-1].done][:1]])
 
 
 def _split(rows: list[Row], text: str) -> list[list[Row]]:
@@ -45,7 +51,7 @@ def _split(rows: list[Row], text: str) -> list[list[Row]]:
         if (
             row.trains
             and previous
-            and (closed or _went_back(previous, row) or notices.has_banner(text, previous.end, row.start))
+            and (closed or _went_back(previous, row) or notices.relaunches(text, previous.end, row.start))
         ):
             groups.append([])
         if row.trains:
@@ -75,9 +81,8 @@ def _continues(run: list[Launch], launch: Launch) -> bool:
     return marks[0] > max(first[clock], 1.5 * gap + 0.015)
 
 
-def _find_steps(launch: Launch, bars: Bars, start: int, end: int) -> None:
+def _find_steps(launch: Launch, own: list[Bar]) -> None:
     rows = launch.rows
-    own = bars.training(rows, start, end)
     stated = [row.values.pop("total_steps") for row in rows if "total_steps" in row.values]
     stated = [total for total in stated if 1 <= total <= MAX_STEP]
     launch.planned_steps = int(stated[-1]) if stated else notices.planned_steps(launch.text)
@@ -87,31 +92,19 @@ def _find_steps(launch: Launch, bars: Bars, start: int, end: int) -> None:
             launch.reached = own[-1].done if own[-1].total == launch.planned_steps else None
         return
     launch.planned_steps = launch.planned_steps or (own[-1].total if own else None)
-    launch.steps_inferred = _steps_from_epochs(launch)
+    launch.steps_inferred = _steps_from_epochs(launch, bool(own) and own[-1].done == own[-1].total)
 
 
-def _steps_from_epochs(launch: Launch) -> bool:
-    """Number evenly spaced rows by the logging interval, where the plan gives the steps in an epoch."""
-    training = [row for row in launch.rows if row.trains]
-    closing = next((row.values for row in launch.rows if row.closes), {})
-    # A summary's speed is computed from the planned steps.
-    planned = launch.planned_steps or closing.get("train_runtime", 0) * closing.get(
-        "train_steps_per_second", 0
-    )
-    epochs = closing.get("epoch") or notices.planned_epochs(launch.text)
-    asked = notices.planned_epochs(launch.text)
-    if closing and epochs and ((asked and epochs < asked - 1) or (not asked and -epochs % 1 > 0.1)):
+def _steps_from_epochs(launch: Launch, bar_is_full: bool) -> bool:
+    """Number evenly spaced rows by the logging interval, where the steps in an epoch can be told."""
+    marks = [row.values.get("epoch", -1.0) for row in launch.rows if row.trains]
+    per_epoch = _steps_per_epoch(launch, bar_is_full)
+    if not (per_epoch and len(marks) >= 3 and 0 <= marks[0] < marks[-1] < MAX_STEP / per_epoch):
         return False
-    marks = [row.values.get("epoch", -1.0) for row in training]
-    if not (epochs and 1 <= planned <= MAX_STEP and len(marks) >= 3 and 0 <= marks[0] < marks[-1] <= epochs):
-        return False
-    per_epoch = planned / epochs
-    gap = marks[-1] * per_epoch / len(marks)
-    interval = round(gap) if gap <= MAX_STEP else 0
-    slack = 0.006 * per_epoch + 1
+    gap, slack = marks[-1] * per_epoch / len(marks), 0.006 * per_epoch + 1
+    interval = round(gap)
     even = all(
-        abs(mark * per_epoch - number * interval) <= slack + 0.01 * number * interval
-        for number, mark in enumerate(marks, 1)
+        abs(mark * per_epoch - n * interval) <= slack + 0.01 * n * interval for n, mark in enumerate(marks, 1)
     )
     if not interval or not even or abs(gap - interval) > 0.02 * interval:
         return False
@@ -122,7 +115,27 @@ def _steps_from_epochs(launch: Launch) -> bool:
         row.values["step"] = (
             step if row.trains or not step + slack < estimate <= MAX_STEP else round(estimate)
         )
-        if row.closes:
-            launch.planned_steps = launch.planned_steps or max(step, round(planned))
-            row.values["step"] = launch.planned_steps
+        if row.closes and (planned := launch.planned_steps or max(step, round(_summary_steps(row)))):
+            launch.planned_steps = planned
+            row.values["step"] = planned if estimate > 0.98 * planned else row.values["step"]
     return True
+
+
+def _summary_steps(closing: Row) -> float:
+    steps = closing.values.get("train_runtime", 0) * closing.values.get("train_steps_per_second", 0)
+    return steps if 0 < steps <= MAX_STEP else 0
+
+
+def _steps_per_epoch(launch: Launch, bar_is_full: bool) -> float | None:
+    banner = notices.banner(launch.text)
+    if banner.keys() >= {"dataset_size", "effective_batch_size"}:
+        return float(banner["dataset_size"].value / banner["effective_batch_size"].value)
+    closing = next((row for row in launch.rows if row.closes), None)
+    rates = [row.values["learning_rate"] for row in launch.rows if "learning_rate" in row.values]
+    # The summary's speed counts the planned steps, which are those run only if nothing stopped it early.
+    ran_to_plan = bar_is_full or (
+        len(rates) > 2 and rates[-1] <= min(0.1 * max(rates), rates[-2] - rates[-1])
+    )
+    if not (closing and ran_to_plan and closing.values.get("epoch", 0) > 0.01):
+        return None
+    return (launch.planned_steps or _summary_steps(closing)) / closing.values["epoch"]

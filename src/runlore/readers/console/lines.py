@@ -86,12 +86,13 @@ def without_copies(rows: list[Row]) -> list[Row]:
         lead = ranks.most_common(1)[0][0]
         rows = [row for row in rows if row.rank in ("", lead)]
     groups = [list(group) for _, group in groupby(rows, lambda row: row.values)]
-    # Equal rows can be real (a dead run), so they count as copies only if every row has as many.
-    whole = groups[1:-1] if len(groups) > 3 else groups
-    copies = math.gcd(*(len(group) for group in whole if group[0].trains)) if len(groups) > 1 else 1
+    # Equal rows can be real (a dead run), so they count as copies only if most rows have as many.
+    sizes = Counter(len(group) for group in groups if group[0].trains)
+    usual, times = sizes.most_common(1)[0] if sizes else (1, 0)
+    copies = usual if times > max(1, sizes.total() / 2) else 1
     kept: list[Row] = []
     for group in groups:
-        for row in group[:: max(copies, 1)] if group[0].trains else group[:1]:
+        for row in group[::copies] if group[0].trains else group[:1]:
             if kept and _same_step_again(kept[-1], row):
                 poorer, richer = sorted((kept[-1].values, row.values), key=len)
                 kept[-1].values = poorer | richer

@@ -6,6 +6,11 @@ from runlore.run import Crash, Given
 from runlore.words import shorten
 
 _BANNER = re.compile(r"\*\*\*\*\* Running training \*\*\*\*\*|Num examples = [\d,]+ \| Num Epochs")
+_RESUME = re.compile(
+    r"(?:Continuing|Resuming) training from (?:checkpoint with epoch \d+ and )?global step (\d{1,15})"
+)
+# Python reports these and carries on.
+_IGNORED_ERROR = re.compile(r"(?m)Exception ignored (?:in|on|while)\b.*(?:\n(?:Traceback| ).*){0,200}\n.*")
 _BANNER_SETTINGS = {
     "dataset_size": r"Num examples",
     "per_device_train_batch_size": r"(?:Instantaneous b|B)atch size per device",
@@ -26,13 +31,14 @@ _CRASHES = {
 }
 
 
-def has_banner(text: str, start: int, end: int) -> bool:
-    return _BANNER.search(text, start, end) is not None
+def relaunches(text: str, start: int, end: int) -> bool:
+    return bool(_BANNER.search(text, start, end) or _RESUME.search(text, start, end))
 
 
 def launch_start(text: str, start: int, end: int) -> int:
     """Where a new launch's output begins, between the last row of one and the first of the next."""
-    found = _BANNER.search(text, start, end) or re.compile(r" 0/\d+ \[").search(text, start, end)
+    found = _BANNER.search(text, start, end) or _RESUME.search(text, start, end)
+    found = found or re.compile(r" 0/\d+ \[").search(text, start, end)
     return found.start() if found else start
 
 
@@ -58,10 +64,7 @@ def planned_epochs(text: str) -> int | None:
 
 
 def resumed_from(text: str) -> int | None:
-    found = re.search(
-        r"(?:Continuing|Resuming) training from (?:checkpoint with epoch \d+ and )?global step (\d{1,15})",
-        text,
-    )
+    found = _RESUME.search(text)
     return int(found[1]) if found else None
 
 
@@ -74,7 +77,7 @@ def saved_checkpoints(texts: list[str]) -> tuple[int, ...] | None:
 
 
 def crash(aftermath: str) -> Crash | None:
-    text = aftermath[-200_000:]
+    text = _IGNORED_ERROR.sub("", aftermath[-200_000:])
     for kind, pattern in _CRASHES.items():
         if found := re.search(pattern, text):
             start = text.rfind("\n", 0, found.start()) + 1

@@ -120,6 +120,8 @@ def from_loose_fit(curve: Curve | None, rates: Observed, run: Run, from_start: b
 def describe_shape(rates: Observed, unit: str) -> str:
     """The rates in words, as in "rises to 1e-4 at step 30, then falls to 2e-6"."""
     values, moves = rates.values, np.diff(rates.values)
+    if np.ptp(values) < 0.01 * values.max():
+        return f"stays near {number(values[0])}"
     parts = [f"starts at {number(values[0])}"]
     if rates.top:
         parts.append(f"rises to {number(values[rates.top])} at {unit} {rates.steps[rates.top]:,.0f}")

@@ -1,4 +1,6 @@
-"""Arguments in advice, spelt as the user's release spells them."""
+"""Advice: as arguments spelt for the user's release, and as new recipe values."""
+
+import math
 
 from runlore.recover import Facts
 from runlore.words import number
@@ -37,3 +39,24 @@ def penalty(facts: Facts) -> str:
     name = "kl_coef" if "objective/kl" in facts.run else "beta"
     value = facts.setting(name)
     return f"`{name}={number(2 * value)}` (it was {number(value)})" if value else f"a higher `{name}`"
+
+
+def rate_change(facts: Facts, factor: float) -> dict[str, float]:
+    """The same advice as `scaled_rate`."""
+    peak = facts.setting("learning_rate")
+    return {"learning_rate": float(f"{peak * factor:.1g}")} if peak else {}
+
+
+def warmup_change(steps: int | None) -> dict[str, int]:
+    """A twentieth of a run of this length."""
+    return {"warmup_steps": math.ceil(0.05 * steps)} if steps else {}
+
+
+def length_change(facts: Facts, steps: int) -> dict[str, int]:
+    """A shorter run, with a warmup that still fits it."""
+    if not facts.run.has_steps or not steps:
+        return {}
+    return {"max_steps": steps, **(warmup_change(steps) if facts.warmup_end > 0.1 * steps else {})}
+
+
+BF16 = {"bf16": True, "fp16": False}

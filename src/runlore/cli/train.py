@@ -1,0 +1,121 @@
+"""`runlore train`."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from runlore.cli.shared import screen, show
+from runlore.errors import RunloreError
+from runlore.words import listing, number
+
+if TYPE_CHECKING:
+    from runlore.train.frame import Outcome
+
+_EXTRA = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "pydantic")
+_EXIT_STATUS_OF_SIGNALS = 128
+
+
+@click.command(short_help="Train a model, or rerun the recipe of a log.")
+@click.argument("kind", type=click.Choice(["pretrain", "sft"]))
+@click.option(
+    "--output-dir",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="Where the model, checkpoints and log go.",
+)
+@click.option(
+    "--preset",
+    type=click.Choice(["tiny"]),
+    help="A small new model on built-in data: a few minutes on a CPU.",
+)
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    help="A YAML configuration, or what `runlore recipe` printed.",
+)
+@click.option("--like", metavar="LOG", help="Take the schedule, batch and logging interval from this log.")
+@click.option("--fix", is_flag=True, help="With --like, apply the advice of the log's findings.")
+@click.option("--model", metavar="NAME", help="A Hub model or a local folder.")
+@click.option(
+    "--data", multiple=True, metavar="PATH", help="A training file, folder or pattern. May be repeated."
+)
+@click.option("--set", "settings", multiple=True, metavar="SECTION.KEY=VALUE", help="Change one setting.")
+@click.option(
+    "--stop-after",
+    type=click.IntRange(min=1),
+    metavar="STEPS",
+    help="End at this step, keeping the schedule.",
+)
+@click.option("--resume", is_flag=True, help="Go on from the last whole checkpoint in the output folder.")
+@click.option("--overwrite", is_flag=True, help="Replace the run that is in the output folder.")
+def train(output_dir: Path, stop_after: int | None, resume: bool, overwrite: bool, **asked: Any) -> None:
+    """Pre-train or fine-tune a language model.
+
+    Settings come from the preset, then the configuration, then the log, then the other flags.
+
+    \b
+    Examples:
+      runlore train sft --preset tiny --output-dir out
+      runlore train sft --model HuggingFaceTB/SmolLM2-135M-Instruct \\
+          --data chats.jsonl --set model.lora.r=8 --output-dir out
+      runlore train pretrain --config mine.yaml --like bad-run --fix --output-dir out
+    """
+    if missing := [name for name in _EXTRA if not find_spec(name)]:
+        raise RunloreError(
+            f"training needs {listing(missing, 9)}. In runlore's folder, run: pip install '.[train]'"
+        )
+    from runlore.train.plan import is_finished, plan
+    from runlore.train.settings import Request
+
+    try:
+        config = plan(Request(**asked), output_dir, _say, resume=resume, overwrite=overwrite)
+        if resume and is_finished(output_dir):
+            _say(f"The run in {output_dir} is already finished.")
+            return
+        from runlore.train import frame
+
+        outcome = frame.train(
+            config, output_dir, _say, resume=resume, overwrite=overwrite, stop_after=stop_after
+        )
+    except OSError as error:
+        raise RunloreError(f"{error.filename or output_dir}: {error.strerror or error}") from None
+    if outcome.step < outcome.planned_steps:
+        _say(
+            f"Stopped at step {outcome.step:,} of {outcome.planned_steps:,}, with a checkpoint. "
+            "Add --resume to go on."
+        )
+    if outcome.signal:
+        sys.exit(_EXIT_STATUS_OF_SIGNALS + outcome.signal)
+    if _is_main_process():
+        _report(outcome, output_dir)
+
+
+def _is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _say(text: str) -> None:
+    if _is_main_process():
+        click.echo("\n".join(screen().wrap(text, "", "  ")), err=True)
+
+
+def _report(outcome: "Outcome", folder: Path) -> None:
+    from runlore.diagnose import explain
+    from runlore.render.terminal import report_text
+
+    if score := outcome.held_out:
+        others = "".join(
+            f"; {name.replace('_', ' ')} {number(value)}" for name, value in score["baselines"].items()
+        )
+        before, after = (number(float(score[when])) for when in ("before", "after"))
+        show(f"Held-out {score['metric']}: {before} before, {after} after{others}.\n")
+    # A stop that was asked for is no fault.
+    show(
+        report_text(
+            explain(folder, ignore=["run-ended-early"] * (outcome.step < outcome.planned_steps)), screen()
+        )
+    )

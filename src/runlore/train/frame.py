@@ -1,0 +1,136 @@
+"""One training run of any kind, from a request to its saved model, state and held-out score."""
+
+import json
+import shutil
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from transformers import set_seed
+
+from runlore.errors import RunloreError
+from runlore.report import strict_json
+from runlore.train import output
+from runlore.train.arguments import on_cpu
+from runlore.train.job import Job, Launch
+from runlore.train.settings import Config, Say
+from runlore.train.stopping import Sealer, Stopper
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    planned_steps: int
+    # The signal that stopped the run, or 0.
+    signal: int = 0
+    held_out: dict[str, Any] | None = None
+
+
+def train(
+    config: Config, folder: Path, say: Say, *, resume: bool, overwrite: bool, stop_after: int | None
+) -> Outcome:
+    cpu = on_cpu(config)
+    world = PartialState(cpu=cpu)
+    launch = Launch(folder, _checkpoint_to_resume(folder, stop_after, say) if resume else None, say)
+    set_seed(config.recipe.seed)
+    # Rows and progress bars are progress, not results.
+    with redirect_stdout(sys.stderr):
+        job: Job = import_module(f"runlore.train.kinds.{config.kind.replace('-', '_')}").build(config, launch)
+        _check_same_run(job, launch, world.num_processes)
+        # Nothing has been written so far, so a bad configuration or row leaves the folder as it was.
+        world.wait_for_everyone()
+        if world.is_main_process:
+            _open_folder(config, launch, overwrite)
+        world.wait_for_everyone()
+        stopper = Stopper(stop_after)
+        job.trainer.add_callback(stopper)
+        job.trainer.add_callback(Sealer(job, launch))
+        with stopper.listening():
+            _run(job, launch)
+            state = job.trainer.state
+            if stopper.stopped_by and state.global_step < state.max_steps:
+                return Outcome(state.global_step, state.max_steps, stopper.stopped_by)
+            return Outcome(state.global_step, state.max_steps, held_out=_save(job, folder))
+
+
+def _checkpoint_to_resume(folder: Path, stop_after: int | None, say: Say) -> Path | None:
+    for step, path in reversed(output.checkpoints(folder)):
+        if not (seal := output.read_seal(path)):
+            say(f"{path.name} was not saved whole, and is passed over.")
+        # The Trainer would take one step more from a final checkpoint, so the last stretch is run again.
+        elif not seal["final"]:
+            if stop_after and stop_after <= step:
+                raise RunloreError(f"--stop-after {stop_after}: the run is already at step {step}")
+            say(f"Resuming from {path.name}.")
+            return path
+    say("There is no checkpoint to resume from, so the run starts at step 0.")
+    return None
+
+
+def _check_same_run(job: Job, launch: Launch, processes: int) -> None:
+    if not launch.checkpoint or not (seal := output.read_seal(launch.checkpoint)):
+        return
+    if seal["data"] != job.data_digest:
+        raise RunloreError(f"--resume: the data has changed since {launch.checkpoint.name} was saved")
+    if len(seal["loss_sums"]) != processes:
+        raise RunloreError(
+            f"--resume: the run had {len(seal['loss_sums'])} process(es), and now has {processes}"
+        )
+
+
+def _open_folder(config: Config, launch: Launch, overwrite: bool) -> None:
+    folder = launch.output
+    folder.mkdir(parents=True, exist_ok=True)
+    if overwrite:
+        output.clear(folder)
+    output.write_config(folder, config)
+    # They would count against save_total_limit, and push out a whole one.
+    for _, path in output.checkpoints(folder):
+        if not output.read_seal(path):
+            shutil.rmtree(path)
+
+
+def _run(job: Job, launch: Launch) -> None:
+    try:
+        job.trainer.train(resume_from_checkpoint=str(launch.checkpoint) if launch.checkpoint else None)
+    except torch.OutOfMemoryError:
+        raise RunloreError(
+            "the device ran out of memory. Lower recipe.per_device_train_batch_size or recipe.max_length, "
+            "or set trainer.activation_checkpointing=true"
+        ) from None
+
+
+def _save(job: Job, folder: Path) -> dict[str, Any] | None:
+    trainer, staging = job.trainer, folder / output.STAGING
+    trainer.save_model(str(staging), _internal_call=True)
+    trainer.accelerator.wait_for_everyone()
+    held_out = _held_out(job)
+    if trainer.is_world_process_zero():
+        if held_out:
+            output.write_text(staging / output.HELD_OUT_FILE, json.dumps(held_out, indent=2) + "\n")
+        trainer.state.save_to_json(str(staging / output.STATE_FILE))
+        output.publish(folder)
+    if trainer.args.push_to_hub:
+        trainer.push_to_hub()
+    return held_out
+
+
+def _held_out(job: Job) -> dict[str, Any] | None:
+    state, key = job.trainer.state, f"eval_{job.metric}"
+    scores = {row["step"]: row[key] for row in state.log_history if key in row}
+    if not scores:
+        return None
+    reloaded = job.trainer.args.load_best_model_at_end and state.best_model_checkpoint
+    before, after = scores[min(scores)], scores[state.best_global_step if reloaded else max(scores)]
+    summary = {
+        "metric": job.metric,
+        "greater_is_better": job.greater_is_better,
+        "before": before,
+        "after": after,
+    }
+    return strict_json({"schema_version": 1, **summary, "baselines": job.baselines})  # type: ignore[no-any-return]

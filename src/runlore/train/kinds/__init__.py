@@ -1,0 +1,1 @@
+"""One module per kind of training, each with `build(config, launch) -> Job`."""

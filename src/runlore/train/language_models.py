@@ -1,0 +1,144 @@
+"""Loads or makes the model and tokenizer of a kind that trains on text."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from runlore.errors import RunloreError
+from runlore.train.job import Launch
+from runlore.train.settings.schema import LanguageModel
+from runlore.words import first_line
+
+_SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<mask>"}
+_TOKENIZER_SAMPLE = 500_000
+
+
+def _pretrained(loader: Any, name: str, field: str, **options: Any) -> Any:
+    path = Path(name).expanduser()
+    if name.startswith((".", "/", "~")) and not path.exists():
+        raise RunloreError(f"{field}: no such folder: {name}")
+    try:
+        return loader.from_pretrained(
+            str(path) if path.exists() else name, trust_remote_code=False, **options
+        )
+    except Exception as error:  # The Hub, the network and each file format have errors of their own.
+        raise RunloreError(f"{field}: cannot load {name}: {first_line(error)}") from None
+
+
+def load_tokenizer(settings: LanguageModel, launch: Launch, texts: Callable[[], Iterable[str]]) -> Any:
+    if launch.checkpoint:
+        tokenizer = _pretrained(transformers.AutoTokenizer, str(launch.checkpoint.absolute()), "--resume")
+    elif name := settings.tokenizer or settings.name:
+        tokenizer = _pretrained(
+            transformers.AutoTokenizer, name, "model.tokenizer" if settings.tokenizer else "model.name"
+        )
+    else:
+        # Trained once and shared, so that every process has the very same one.
+        trained = [_train_tokenizer(texts(), settings.vocab_size) if PartialState().is_main_process else None]
+        backend = Tokenizer.from_str(broadcast_object_list(trained)[0])
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL_TOKENS)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def _train_tokenizer(texts: Iterable[str], size: int) -> str:
+    """A byte-level BPE, which has no unknown token."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), list(_SPECIAL_TOKENS.values())
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(islice(texts, _TOKENIZER_SAMPLE), trainer)
+    return str(tokenizer.to_str())
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    rules = (
+        tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    )
+    return hashlib.sha256(
+        ascii((rules, tokenizer.chat_template, tokenizer.special_tokens_map)).encode()
+    ).hexdigest()
+
+
+def load_model(
+    settings: LanguageModel, tokenizer: Any, length: int, *, masked: bool = False, bf16: bool = False
+) -> Any:
+    """Weights that are trained stay in fp32: in bf16 they would lose every small update."""
+    auto: Any = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+    if not settings.name:
+        model = auto.from_config(_new_config(settings, tokenizer, length, masked))
+    elif settings.from_scratch:
+        config = _pretrained(transformers.AutoConfig, settings.name, "model.name")
+        try:
+            model = auto.from_config(config, dtype=torch.float32)
+        except ValueError as error:
+            raise RunloreError(f"model.name: {first_line(error)}") from None
+    else:
+        dtype = torch.bfloat16 if settings.lora and bf16 else torch.float32
+        model = _pretrained(auto, settings.name, "model.name", dtype=dtype)
+    if (
+        not masked
+        and getattr(model.config, "is_decoder", None) is False
+        and type(model.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    ):
+        raise RunloreError(
+            f"model.name: {settings.name} sees both ways, so it would read its own targets; "
+            "pre-train it with recipe.masked=true"
+        )
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer))
+    return _with_lora(model, settings, masked) if settings.lora else model
+
+
+def usable_length(settings: LanguageModel, tokenizer: Any, length: int, launch: Launch) -> int:
+    """`max_length`, or the model's own limit if that is lower."""
+    if not settings.name:
+        return length
+    config = _pretrained(transformers.AutoConfig, settings.name, "model.name")
+    positions = getattr(config, "max_position_embeddings", None) or length
+    # RoBERTa keeps two positions for itself, which only its tokenizer's limit shows.
+    limit = tokenizer.model_max_length if 0 < positions - tokenizer.model_max_length <= 2 else positions
+    if limit < length:
+        launch.say(f"The model takes at most {limit:,} tokens, so max_length is lowered to that.")
+    return int(min(limit, length))
+
+
+def _new_config(settings: LanguageModel, tokenizer: Any, length: int, masked: bool) -> Any:
+    sizes = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": settings.hidden_size,
+        "intermediate_size": (4 if masked else 3) * settings.hidden_size,
+        "num_hidden_layers": settings.num_hidden_layers,
+        "num_attention_heads": settings.num_attention_heads,
+        "max_position_embeddings": length,
+        "pad_token_id": tokenizer.pad_token_id if tokenizer.pad_token != tokenizer.eos_token else None,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "tie_word_embeddings": True,
+    }
+    return transformers.AutoConfig.for_model("bert" if masked else "llama", **sizes)
+
+
+def _with_lora(model: Any, settings: LanguageModel, masked: bool) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    assert settings.lora is not None
+    options = settings.lora.model_dump()
+    if options["target_modules"] == ["all-linear"]:
+        options["target_modules"] = "all-linear"
+    try:
+        return get_peft_model(model, LoraConfig(**options, task_type=None if masked else "CAUSAL_LM"))
+    except ValueError as error:
+        raise RunloreError(f"model.lora: {first_line(error)}") from None

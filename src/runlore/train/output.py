@@ -1,0 +1,108 @@
+"""The output folder: whose it is, which of its checkpoints are whole, and writing into it atomically."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runlore.errors import RunloreError
+from runlore.readers.folders import checkpoint_step
+from runlore.train.settings import Config
+
+CONFIG_FILE = "runlore.yaml"
+STATE_FILE = "trainer_state.json"
+HELD_OUT_FILE = "heldout.json"
+STAGING = ".staging"
+# Written into a checkpoint after everything else.
+_SEAL_FILE = "runlore_checkpoint.json"
+_SEAL_VERSION = 1
+_RESULTS = (
+    STATE_FILE, HELD_OUT_FILE, STAGING, "checkpoint-*", "adapter_config.json", "adapter_model.safetensors",
+    "config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json",
+    "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "training_args.bin",
+)  # fmt: skip
+
+
+def check_free(folder: Path, *, resume: bool, overwrite: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise RunloreError(f"{folder} is a file, not a folder")
+    if overwrite or not folder.exists() or not any(folder.iterdir()):
+        return
+    ours = (folder / CONFIG_FILE).exists()
+    if not (resume and ours):
+        ways = "--resume to go on, --overwrite to start again" if ours else "--overwrite to write into it"
+        raise RunloreError(f"{folder} is not empty. Pass {ways}, or name another folder")
+
+
+def _results(folder: Path) -> list[Path]:
+    return [path for pattern in _RESULTS for path in folder.glob(pattern)]
+
+
+def would_clear(folder: Path, path: Path) -> bool:
+    folder, path = folder.resolve(), path.resolve()
+    return path == folder or any(path.is_relative_to(result) for result in _results(folder))
+
+
+def clear(folder: Path) -> None:
+    """Remove an earlier run's results, and nothing else."""
+    for path in _results(folder):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def write_config(folder: Path, config: Config) -> None:
+    values = config.model_dump()
+    # A token is for this launch alone.
+    values["trainer"].pop("hub_token", None)
+    write_text(folder / CONFIG_FILE, yaml.safe_dump(values, sort_keys=False))
+
+
+def publish(folder: Path) -> None:
+    """Move the staged results into place, the state last: its presence says that they are all there."""
+    for path in sorted((folder / STAGING).iterdir(), key=lambda path: path.name == STATE_FILE):
+        path.replace(folder / path.name)
+    (folder / STAGING).rmdir()
+
+
+def seal(checkpoint: Path, facts: dict[str, Any]) -> None:
+    sizes = {
+        path.relative_to(checkpoint).as_posix(): path.stat().st_size
+        for path in checkpoint.rglob("*")
+        if path.is_file()
+    }
+    sizes.pop(_SEAL_FILE, None)
+    write_text(
+        checkpoint / _SEAL_FILE, json.dumps({"version": _SEAL_VERSION, **facts, "files": sizes}, indent=2)
+    )
+
+
+def read_seal(checkpoint: Path) -> dict[str, Any] | None:
+    """The seal's facts, if the checkpoint still has every file at its sealed size."""
+    try:
+        facts: dict[str, Any] = json.loads((checkpoint / _SEAL_FILE).read_bytes())
+        if facts["version"] != _SEAL_VERSION:
+            raise RunloreError(f"{checkpoint} was saved by a newer runlore")
+        whole = all((checkpoint / name).stat().st_size == size for name, size in facts["files"].items())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+    return facts if whole else None
+
+
+def checkpoints(folder: Path) -> list[tuple[int, Path]]:
+    """Oldest first."""
+    found = ((checkpoint_step(path), path) for path in folder.glob("checkpoint-*") if path.is_dir())
+    return sorted((step, path) for step, path in found if step is not None)

@@ -1,0 +1,58 @@
+"""Settles what a launch will do to its output folder, before any slow import."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runlore.errors import RunloreError
+from runlore.readers import load
+from runlore.train import output
+from runlore.train.settings import Config, Request, Say, resolve, stored
+
+
+def plan(request: Request, folder: Path, say: Say, *, resume: bool, overwrite: bool) -> Config:
+    if resume and overwrite:
+        raise RunloreError("--resume and --overwrite contradict each other")
+    output.check_free(folder, resume=resume, overwrite=overwrite)
+    path = folder / output.CONFIG_FILE
+    earlier = stored(path, request.kind) if resume and path.exists() else None
+    if request.is_bare and not request.fix:
+        if earlier:
+            return earlier
+        cause = f"{folder} holds no run to resume" if resume else "there is nothing to train"
+        raise RunloreError(f"{cause}: give --preset tiny, --config FILE, or --model and --data")
+    config = resolve(request, say)
+    if earlier and (change := next(_differences(earlier.model_dump(), config.model_dump()), None)):
+        raise RunloreError(
+            f"--resume needs the run's own settings, but {change}. Pass --resume alone to use them"
+        )
+    _check_inputs_are_safe(config, request, folder, overwrite)
+    return config
+
+
+def is_finished(folder: Path) -> bool:
+    if not (folder / output.STATE_FILE).exists():
+        return False
+    run = load(folder / output.STATE_FILE)
+    return run.last_step == run.state.max_steps
+
+
+def _differences(before: dict[str, Any], after: dict[str, Any], place: str = "") -> Iterator[str]:
+    for name in sorted((before.keys() | after.keys()) - {"hub_token"}):
+        old, new = before.get(name), after.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _differences(old, new, f"{place}{name}.")
+        elif old != new:
+            yield f"{place}{name} was {old!r} and is now {new!r}"
+
+
+def _check_inputs_are_safe(config: Config, request: Request, folder: Path, overwrite: bool) -> None:
+    model = config.model_dump().get("model", {})
+    inputs = {
+        "model.name": model.get("name"),
+        "model.tokenizer": model.get("tokenizer"),
+        "--like": request.like,
+    }
+    for field, name in inputs.items() if overwrite else ():
+        if name and (path := Path(name).expanduser()).exists() and output.would_clear(folder, path):
+            raise RunloreError(f"--overwrite would destroy {field} ({name}); name another output folder")

@@ -1,0 +1,168 @@
+"""Rows of training data from files, the Hub or a preset, each with the place it came from."""
+
+import csv
+import glob
+import gzip
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import IO, Any
+
+from runlore.errors import RunloreError
+from runlore.train.builtin import BUILTIN
+from runlore.train.settings.schema import Data
+from runlore.words import first_line, listing
+
+Placed = tuple[str, Any]
+
+# A text file with no blank line is still read a piece at a time.
+_MOST_PARAGRAPH_LINES = 50
+_SUFFIXES = (".jsonl", ".json", ".txt", ".md", ".csv", ".tsv", ".parquet")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Can be iterated again and again, and is small enough to hand to a worker."""
+
+    files: tuple[Path, ...] = ()
+    # Name, subset and split.
+    dataset: tuple[str, str | None, str] | None = None
+    builtin: str | None = None
+    streaming: bool = False
+    text_field: str = "text"
+
+    def __iter__(self) -> Iterator[Placed]:
+        if self.builtin:
+            yield from _numbered(self.builtin, BUILTIN[self.builtin]())
+        if self.dataset:
+            yield from _numbered(self.dataset[0], _hub_rows(*self.dataset, self.streaming))
+        for path in self.files:
+            try:
+                yield from _file_rows(path, self.text_field)
+            except UnicodeError:
+                raise RunloreError(f"{path}: it is not UTF-8 text") from None
+            except (OSError, EOFError, csv.Error) as error:
+                raise RunloreError(f"{path}: {first_line(error)}") from None
+
+
+def sources(data: Data, text_field: str = "text") -> tuple[Source, Source | None]:
+    """The training rows, and the validation rows if any were named."""
+    if data.builtin and data.builtin not in BUILTIN:
+        raise RunloreError(f"data.builtin: should be {listing(list(BUILTIN), last='or')}")
+    hub = (data.dataset, data.subset, data.split) if data.dataset else None
+    training = Source(_files(data.train, "data.train"), hub, data.builtin, text_field=text_field)
+    if data.dataset and data.validation_split:
+        return training, Source(dataset=(data.dataset, data.subset, data.validation_split))
+    return training, Source(
+        _files(data.validation, "data.validation"), text_field=text_field
+    ) if data.validation else None
+
+
+def _files(names: Sequence[str], field: str) -> tuple[Path, ...]:
+    files = []
+    for name in names:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            found = sorted(file for file in path.rglob("*") if file.is_file() and _suffix(file) in _SUFFIXES)
+        else:
+            found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if not found:
+            raise RunloreError(f"{field}: no data file at {name}. A Hub dataset goes in data.dataset")
+        if odd := [file for file in found if _suffix(file) not in _SUFFIXES]:
+            raise RunloreError(f"{odd[0]}: a data file's name must end in {listing(_SUFFIXES, 9, 'or')}")
+        files += found
+    return tuple(files)
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _numbered(name: str, rows: Any) -> Iterator[Placed]:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _hub_rows(name: str, subset: str | None, split: str, streaming: bool) -> Any:
+    from datasets import load_dataset
+
+    try:
+        return load_dataset(name, subset, split=split, streaming=streaming)
+    except (
+        Exception
+    ) as error:  # The Hub, the network and the dataset's own files each have errors of their own.
+        raise RunloreError(f"data.dataset: cannot load {name}: {first_line(error)}") from None
+
+
+def _open_text(path: Path) -> IO[str]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as file:
+        wide = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
+    text: IO[str] = opener(path, "rt", encoding="utf-16" if wide else "utf-8-sig")
+    return text
+
+
+def _file_rows(path: Path, text_field: str) -> Iterator[Placed]:
+    suffix = _suffix(path)
+    if suffix == ".parquet":
+        yield from _numbered(str(path), _parquet_rows(path))
+        return
+    with _open_text(path) as file:
+        if suffix in (".txt", ".md"):
+            yield from ((f"{path}, line {number}", {text_field: text}) for number, text in _paragraphs(file))
+        elif suffix in (".csv", ".tsv"):
+            yield from _table_rows(path, file)
+        elif file.read(4096).lstrip().startswith("[") and suffix == ".json":
+            file.seek(0)
+            yield from _numbered(str(path), _json(file.read(), path, 1))
+        else:
+            file.seek(0)
+            lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+            yield from (
+                (f"{path}, line {number}", _json(line.rstrip(), path, number)) for number, line in lines
+            )
+
+
+def _json(text: str, path: Path, first_line_number: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise RunloreError(
+            f"{path}, line {first_line_number + error.lineno - 1}: not JSON ({error.msg})"
+        ) from None
+    except (ValueError, RecursionError):
+        raise RunloreError(f"{path}, line {first_line_number}: its JSON is too long or too deep") from None
+
+
+def _paragraphs(file: IO[str]) -> Iterator[tuple[int, str]]:
+    for has_text, lines in groupby(enumerate(file, 1), lambda numbered: bool(numbered[1].strip())):
+        for _, piece in (
+            groupby(enumerate(lines), lambda counted: counted[0] // _MOST_PARAGRAPH_LINES) if has_text else ()
+        ):
+            numbers, texts = zip(*(numbered for _, numbered in piece), strict=True)
+            yield numbers[0], "".join(texts).rstrip("\n")
+
+
+def _table_rows(path: Path, file: IO[str]) -> Iterator[Placed]:
+    header = file.readline()
+    file.seek(0)
+    csv.field_size_limit(1 << 30)
+    reader = csv.DictReader(
+        file, delimiter=max(",\t;" if _suffix(path) == ".csv" else "\t", key=header.count), strict=True
+    )
+    for row in reader:
+        if None in row or None in row.values():
+            raise RunloreError(f"{path}, line {reader.line_num}: it has not as many cells as the header")
+        if any(row.values()):
+            yield f"{path}, line {reader.line_num}", row
+
+
+def _parquet_rows(path: Path) -> Iterator[Any]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        for batch in parquet.ParquetFile(path).iter_batches(1000):
+            yield from batch.to_pylist()
+    except ArrowException as error:
+        raise RunloreError(f"{path}: {first_line(error)}") from None

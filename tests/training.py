@@ -1,0 +1,48 @@
+"""Runs `runlore train` at the smallest size that is still real."""
+
+import json
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from runlore.cli import main
+
+SMALL = {
+    "model.hidden_size": 16,
+    "model.num_hidden_layers": 1,
+    "model.num_attention_heads": 2,
+    "model.vocab_size": 300,
+    "recipe.max_steps": 12,
+    "recipe.warmup_steps": 3,
+    "recipe.learning_rate": 0.01,
+    "recipe.per_device_train_batch_size": 4,
+    "recipe.max_length": 48,
+    "trainer.use_cpu": True,
+}
+TEXT = "\n\n".join(f"Line {n} of the text says that {n} and {n} make {2 * n}." for n in range(120))
+CHATS = [{"instruction": f"Double {n}", "output": str(2 * n)} for n in range(60)]
+
+
+def flags(settings):
+    return [part for name, value in settings.items() for part in ("--set", f"{name}={json.dumps(value)}")]
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def train(kind, folder, *arguments, settings=None, status=0):
+    command = ["train", kind, "--output-dir", str(folder), *flags(settings or {}), *map(str, arguments)]
+    result = CliRunner().invoke(main, command, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def said(result):
+    return " ".join(result.stderr.split())
+
+
+def rows(folder, key="loss"):
+    history = json.loads(Path(folder, "trainer_state.json").read_text())["log_history"]
+    return {row["step"]: row[key] for row in history if key in row}
