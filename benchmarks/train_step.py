@@ -2,7 +2,7 @@
 
     python benchmarks/train_step.py
 
-The two take turns on each tiny preset, whose steps are so cheap that any overhead shows. The figure is each
+The two take turns on a tiny preset, whose steps are so cheap that any overhead shows. The figure is each
 side's fastest `train_runtime`, which leaves out loading and tokenising.
 """
 
@@ -75,7 +75,7 @@ def bare(kind: str, folder: Path) -> float:
 
 if __name__ == "__main__":
     print("| Kind | runlore | Bare script | Ratio |\n|---|---|---|---|")
-    for kind in TINY:
+    for kind in ("pretrain", "sft"):
         quiet = io.StringIO()
         with (
             tempfile.TemporaryDirectory() as name,

@@ -19,6 +19,16 @@ SMALL = {
     "recipe.max_length": 48,
     "trainer.use_cpu": True,
 }
+RECIPE = {name: value for name, value in SMALL.items() if not name.startswith("model.")}
+POLICY = RECIPE | {"recipe.per_device_train_batch_size": 16, "recipe.max_completion_length": 4}
+WORLD = {
+    name: value for name, value in SMALL.items() if name not in ("model.vocab_size", "recipe.max_length")
+} | {
+    "model.image_size": 8,
+    "model.patch_size": 4,
+    "data.environment": "runlore/Reach-v0",
+    "data.test_episodes": 3,
+}
 TEXT = "\n\n".join(f"Line {n} of the text says that {n} and {n} make {2 * n}." for n in range(120))
 CHATS = [{"instruction": f"Double {n}", "output": str(2 * n)} for n in range(60)]
 
@@ -41,6 +51,10 @@ def train(kind, folder, *arguments, settings=None, status=0):
 
 def said(result):
     return " ".join(result.stderr.split())
+
+
+def held_out(folder):
+    return json.loads((folder / "heldout.json").read_text())
 
 
 def rows(folder, key="loss"):

@@ -1,6 +1,5 @@
 """Each kind really trains, for a few steps."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -17,13 +16,9 @@ from runlore.train.corpus import read_corpus
 from runlore.train.sources import Source
 
 from logs import as_text, cosine, explain, make_state, values
-from training import CHATS, SMALL, rows, said, train, write_rows
+from training import CHATS, SMALL, held_out, rows, said, train, write_rows
 
 REFERENCES = Path(__file__).parents[3] / "shared" / "reference-logs"
-
-
-def held_out(folder):
-    return json.loads((folder / "heldout.json").read_text())
 
 
 @pytest.mark.parametrize("kind", ["pretrain", "sft"])

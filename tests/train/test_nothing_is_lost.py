@@ -12,7 +12,7 @@ import torch
 from runlore.train.output import checkpoints, read_seal
 
 from logs import cosine
-from training import SMALL, flags, rows, said, train
+from training import SMALL, WORLD, flags, rows, said, train
 
 # Masking and a row every five steps make a resume depend on the random state and on the loss summed so far.
 MASKED = SMALL | {
@@ -145,8 +145,15 @@ def test_a_folder_is_overwritten_only_when_asked(tmp_path, text):
     )
 
 
-@pytest.mark.parametrize("kind", ["pretrain", "sft"])
-def test_two_processes_stop_together_and_keep_one_schedule(kind, tmp_path, text, chats, base_model):
+def test_the_world_action_model_resumes_exactly(tmp_path, episodes):
+    train("world-action", tmp_path / "whole", "--data", episodes, settings=WORLD)
+    train("world-action", tmp_path / "parts", "--data", episodes, "--stop-after", 5, settings=WORLD)
+    train("world-action", tmp_path / "parts", "--resume")
+    assert rows(tmp_path / "parts") == rows(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("kind", ["pretrain", "sft", "ppo", "grpo", "world-action"])
+def test_two_processes_stop_together_and_keep_one_schedule(kind, tmp_path, text, chats, base_model, episodes):
     def pair(*arguments, signal_at="-1 0"):
         shared = {
             "WORLD_SIZE": "2",
@@ -157,8 +164,20 @@ def test_two_processes_stop_together_and_keep_one_schedule(kind, tmp_path, text,
         ranks = [{"RANK": "0", "LOCAL_RANK": "0"}, {"RANK": "1", "LOCAL_RANK": "1", "SIGNAL_AT": signal_at}]
         return finish(*(launch(kind, tmp_path / "out", *arguments, **shared, **rank) for rank in ranks))
 
-    data = ["--data", text] if kind == "pretrain" else ["--data", chats, "--model", base_model]
-    statuses, outputs = pair(*data, *flags(SMALL | {"recipe.effective_batch_size": 16}), signal_at="5 15")
+    preset = {
+        "recipe.warm_start_steps": 30,
+        "recipe.max_length": 128,
+        "data.held_out": 8,
+        "recipe.eval_steps": 12,
+    }
+    data, settings = {
+        "pretrain": (["--data", text], SMALL),
+        "sft": (["--data", chats, "--model", base_model], SMALL),
+        "ppo": (["--preset", "tiny"], SMALL | preset),
+        "grpo": (["--preset", "tiny"], SMALL | preset),
+        "world-action": (["--data", episodes], WORLD),
+    }[kind]
+    statuses, outputs = pair(*data, *flags(settings | {"recipe.effective_batch_size": 16}), signal_at="5 15")
     assert statuses == [143, 143], outputs
     statuses, outputs = pair("--resume")
     assert statuses == [0, 0], outputs

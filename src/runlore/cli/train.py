@@ -15,12 +15,12 @@ from runlore.words import listing, number
 if TYPE_CHECKING:
     from runlore.train.frame import Outcome
 
-_EXTRA = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "pydantic")
+_EXTRA = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "pydantic", "gymnasium", "PIL")
 _EXIT_STATUS_OF_SIGNALS = 128
 
 
 @click.command(short_help="Train a model, or rerun the recipe of a log.")
-@click.argument("kind", type=click.Choice(["pretrain", "sft"]))
+@click.argument("kind", type=click.Choice(["pretrain", "sft", "ppo", "grpo", "world-action"]))
 @click.option(
     "--output-dir",
     required=True,
@@ -53,7 +53,7 @@ _EXIT_STATUS_OF_SIGNALS = 128
 @click.option("--resume", is_flag=True, help="Go on from the last whole checkpoint in the output folder.")
 @click.option("--overwrite", is_flag=True, help="Replace the run that is in the output folder.")
 def train(output_dir: Path, stop_after: int | None, resume: bool, overwrite: bool, **asked: Any) -> None:
-    """Pre-train or fine-tune a language model.
+    """Pre-train, fine-tune, run PPO or GRPO, or train a world-action model.
 
     Settings come from the preset, then the configuration, then the log, then the other flags.
 
@@ -108,11 +108,25 @@ def _report(outcome: "Outcome", folder: Path) -> None:
     from runlore.render.terminal import report_text
 
     if score := outcome.held_out:
-        others = "".join(
-            f"; {name.replace('_', ' ')} {number(value)}" for name, value in score["baselines"].items()
-        )
         before, after = (number(float(score[when])) for when in ("before", "after"))
-        show(f"Held-out {score['metric']}: {before} before, {after} after{others}.\n")
+        error = (
+            f" (standard error of the change {number(score['standard_error'], 2)})"
+            if score["standard_error"]
+            else ""
+        )
+        others = "".join(
+            f"; {name} {number(float(value))}" for name, value in (score["also"] | score["baselines"]).items()
+        )
+        show(
+            "\n".join(
+                [
+                    *screen().wrap(
+                        f"Held-out {score['metric']}: {before} before, {after} after{error}{others}."
+                    ),
+                    "",
+                ]
+            )
+        )
     # A stop that was asked for is no fault.
     show(
         report_text(

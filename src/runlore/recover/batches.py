@@ -30,9 +30,7 @@ def batch_settings(run: Run, objective: str) -> Recipe:
     epoch = _epoch_length(run)
     if state.train_batch_size:
         recipe["per_device_train_batch_size"] = Setting(state.train_batch_size, "given", "stated in the log")
-    batch, samples = (
-        _effective_batch(run, epoch) if objective not in ("ppo", "rloo") else (_rollout_batch(run), None)
-    )
+    batch, samples = _effective_batch(run, epoch) if "episode" not in run else (_rollout_batch(run), None)
     if accumulation := _accumulation(state.train_batch_size, batch, epoch):
         recipe["gradient_accumulation_steps"] = accumulation
     if batch:

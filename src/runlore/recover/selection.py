@@ -12,7 +12,7 @@ _LOWER_IS_BETTER = re.compile(
     r"loss|perplexity|error|(?:^|[_/ -])(?:wer|cer|per|ter|ppl|mse|mae|rmse|fid|eer|der)(?:$|[_/ -])"
 )
 _HIGHER_IS_BETTER = re.compile(
-    r"acc|f1|bleu|rouge|exact|iou|auc|pearson|spearman|matthews|mcc|meteor|chrf|ndcg|mrr|dice|(?:^|_)map"
+    r"reward$|success|acc|f1|bleu|rouge|exact|iou|auc|pearson|spearman|matthews|mcc|meteor|chrf|ndcg|mrr|dice|(?:^|_)map"
 )
 
 

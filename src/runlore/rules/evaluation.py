@@ -257,6 +257,8 @@ def best_checkpoint_lost(facts: Facts, *, min_gap: float = 0.05) -> Iterator[Fin
     Harmless: A run whose last evaluation is its best, or that selects on another metric.
     """
     chosen, state = facts.recipe.get("metric_for_best_model"), facts.run.state
+    if facts.is_reinforcement and not chosen:
+        raise Unchecked("no best_metric")
     name = str(chosen.value) if chosen else next(iter(_evaluated(facts)))
     series, sign = facts.run[name].finite, better_direction(name)
     # With a task metric at hand, nobody need be choosing by the loss.

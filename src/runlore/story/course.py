@@ -122,7 +122,12 @@ def _round(step: int) -> int:
 
 def held_out(facts: Facts) -> Iterator[str]:
     chosen = facts.recipe.get("metric_for_best_model")
-    names = dict.fromkeys([*facts.eval_loss_names[:1], *([chosen.value] if chosen else [])])
+    names = dict.fromkeys(
+        [
+            *(["eval_reward"] if facts.is_reinforcement else facts.eval_loss_names[:1]),
+            *([chosen.value] if chosen else []),
+        ]
+    )
     for name in names:
         series, sign = facts.run[name].finite, better_direction(name)
         if not len(series):

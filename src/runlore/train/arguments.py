@@ -9,6 +9,7 @@ import torch
 from accelerate import PartialState
 
 from runlore.errors import RunloreError
+from runlore.recover.selection import better_direction
 from runlore.schedules import DEEPSPEED_KINDS
 from runlore.train.job import Launch
 from runlore.train.settings import Config
@@ -21,6 +22,7 @@ _PASSED_ON = (
     "learning_rate", "warmup_steps", "num_train_epochs", "optim", "weight_decay", "adam_beta1", "adam_beta2",
     "adam_epsilon", "max_grad_norm", "seed",
 )  # fmt: skip
+_REACTIVE = ("reduce_lr_on_plateau", "greedy")
 # Checkpoints and resuming rest on these.
 _RESERVED = (
     "output_dir",
@@ -152,12 +154,16 @@ def _intervals(recipe: Recipe, launch: Launch, steps: int, scores: tuple[str, ..
     }
     chosen, greater = recipe.metric_for_best_model, recipe.greater_is_better
     if not scores:
-        if recipe.load_best_model_at_end or recipe.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+        if recipe.load_best_model_at_end or recipe.lr_scheduler_type in _REACTIVE:
             raise RunloreError("data: this recipe follows evaluations, and there are no held-out rows")
         return values
     if chosen and chosen.removeprefix("eval_") not in scores:
-        launch.say(f"This run does not measure {chosen}, so eval_loss chooses the best checkpoint.")
-        chosen, greater = "eval_loss", False
+        launch.say(f"This run does not measure {chosen}, so eval_{scores[0]} chooses the best checkpoint.")
+        chosen, greater = f"eval_{scores[0]}", None
+    elif not chosen and (recipe.load_best_model_at_end or recipe.lr_scheduler_type in _REACTIVE):
+        chosen = f"eval_{scores[0]}"
+    if chosen and greater is None:
+        greater = better_direction(chosen) >= 0
     return values | {
         "eval_strategy": "steps",
         "eval_steps": evaluation,

@@ -4,6 +4,9 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from runlore.train.rl.reviews import reviews
+from runlore.train.rl.screens import text_screens
+
 
 def python_help() -> Iterator[dict[str, Any]]:
     """The paragraphs of Python's own help topics: real English. Topics overlap, so each is given once."""
@@ -25,4 +28,6 @@ def digit_lists() -> Iterator[dict[str, Any]]:
 BUILTIN: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
     "python-help": python_help,
     "digit-lists": digit_lists,
+    "reviews": reviews,
+    "screens": text_screens,
 }

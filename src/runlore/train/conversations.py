@@ -27,7 +27,7 @@ def parse_conversation(row: dict[str, Any]) -> Conversation:
     row = {name: value for name, value in row.items() if value is not None}
     system = [{"role": "system", "content": _text(row, "system")}] if row.get("system") else []
     if "messages" in row or "conversations" in row:
-        messages = _messages(row, "messages" if "messages" in row else "conversations")
+        messages = messages_in(row, "messages" if "messages" in row else "conversations")
     elif "instruction" in row:
         request = "\n\n".join(
             filter(None, [_text(row, "instruction"), _text(row, "input") if "input" in row else ""])
@@ -40,7 +40,7 @@ def parse_conversation(row: dict[str, Any]) -> Conversation:
         ]
     elif "prompt" in row and isinstance(row["prompt"], list):
         # Only the completion is learnt, though the prompt may hold earlier answers.
-        messages = [{**message, "weight": 0} for message in _messages(row, "prompt")] + _messages(
+        messages = [{**message, "weight": 0} for message in messages_in(row, "prompt")] + messages_in(
             row, "completion"
         )
     elif "prompt" in row:
@@ -67,7 +67,7 @@ def _text(fields: dict[str, Any], name: str) -> str:
     return str(fields[name].encode().decode())
 
 
-def _messages(row: dict[str, Any], name: str) -> list[Message]:
+def messages_in(row: dict[str, Any], name: str) -> list[Message]:
     if not isinstance(row.get(name), list) or not all(isinstance(turn, dict) for turn in row[name]):
         raise ValueError(f"{name!r} is not a list of messages")
     messages = []

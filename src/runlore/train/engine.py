@@ -32,6 +32,11 @@ class FollowsRecipe(_Base):
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
         # So that an extra evaluation at a stop does not change what follows a resume.
         with torch.random.fork_rng(devices=[self.args.device] if self.args.device.type == "cuda" else []):
+            # Every evaluation draws the same noise, so that two of them differ only by the model.
+            seed = self.args.seed + self.args.process_index
+            torch.default_generator.manual_seed(seed)
+            if self.args.device.type == "cuda":
+                torch.cuda.manual_seed(seed)
             return super().evaluate(*arguments, **options)
 
     def _scheduler(self, optimizer: Any, length: int) -> Any:

@@ -1,12 +1,14 @@
 """One training run of any kind, from a request to its saved model, state and held-out score."""
 
 import json
+import math
 import shutil
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -36,11 +38,13 @@ def train(
 ) -> Outcome:
     cpu = on_cpu(config)
     world = PartialState(cpu=cpu)
-    launch = Launch(folder, _checkpoint_to_resume(folder, stop_after, say) if resume else None, say)
+    checkpoint = _checkpoint_to_resume(folder, stop_after, say) if resume else None
     set_seed(config.recipe.seed)
     # Rows and progress bars are progress, not results.
-    with redirect_stdout(sys.stderr):
-        job: Job = import_module(f"runlore.train.kinds.{config.kind.replace('-', '_')}").build(config, launch)
+    with redirect_stdout(sys.stderr), TemporaryDirectory() as scratch:
+        launch = Launch(folder, checkpoint, say, Path(scratch))
+        kind = import_module(f"runlore.train.kinds.{config.kind.replace('-', '_')}")
+        job: Job = kind.build(config, launch)
         _check_same_run(job, launch, world.num_processes)
         # Nothing has been written so far, so a bad configuration or row leaves the folder as it was.
         world.wait_for_everyone()
@@ -89,6 +93,8 @@ def _open_folder(config: Config, launch: Launch, overwrite: bool) -> None:
     if overwrite:
         output.clear(folder)
     output.write_config(folder, config)
+    for path in launch.scratch.iterdir():
+        shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
     # They would count against save_total_limit, and push out a whole one.
     for _, path in output.checkpoints(folder):
         if not output.read_seal(path):
@@ -113,6 +119,8 @@ def _save(job: Job, folder: Path) -> dict[str, Any] | None:
     if trainer.is_world_process_zero():
         if held_out:
             output.write_text(staging / output.HELD_OUT_FILE, json.dumps(held_out, indent=2) + "\n")
+        if job.save_more:
+            job.save_more(staging)
         trainer.state.save_to_json(str(staging / output.STATE_FILE))
         output.publish(folder)
     if trainer.args.push_to_hub:
@@ -122,15 +130,27 @@ def _save(job: Job, folder: Path) -> dict[str, Any] | None:
 
 def _held_out(job: Job) -> dict[str, Any] | None:
     state, key = job.trainer.state, f"eval_{job.metric}"
-    scores = {row["step"]: row[key] for row in state.log_history if key in row}
-    if not scores:
+    rows = {row["step"]: row for row in state.log_history if row.get(key) is not None}
+    if not rows:
         return None
     reloaded = job.trainer.args.load_best_model_at_end and state.best_model_checkpoint
-    before, after = scores[min(scores)], scores[state.best_global_step if reloaded else max(scores)]
-    summary = {
-        "metric": job.metric,
-        "greater_is_better": job.greater_is_better,
-        "before": before,
-        "after": after,
-    }
-    return strict_json({"schema_version": 1, **summary, "baselines": job.baselines})  # type: ignore[no-any-return]
+    before, after = rows[min(rows)], rows[state.best_global_step if reloaded else max(rows)]
+    error = None
+    if job.spread:
+        name, samples = job.spread
+        error = math.hypot(*(row.get(f"eval_{name}") or math.nan for row in (before, after))) / math.sqrt(
+            samples
+        )
+    summary: dict[str, Any] = strict_json(
+        {
+            "schema_version": 1,
+            "metric": job.metric,
+            "greater_is_better": job.greater_is_better,
+            "before": before[key],
+            "after": after[key],
+            "standard_error": error if error and math.isfinite(error) else None,
+            "also": {name: after[f"eval_{name}"] for name in job.also if f"eval_{name}" in after},
+            "baselines": job.baselines,
+        }
+    )
+    return summary

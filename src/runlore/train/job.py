@@ -1,5 +1,6 @@
 """What the frame gives a kind, and what the kind gives back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ class Launch:
     # The checkpoint to go on from.
     checkpoint: Path | None
     say: Say
+    # Emptied afterwards. Whatever a kind leaves in it is copied into the output folder before training.
+    scratch: Path
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,9 @@ class Job:
     data_digest: str
     # Other scores to set the result against, by name.
     baselines: dict[str, float] = field(default_factory=dict)
+    # Further metrics whose last values belong in the summary.
+    also: tuple[str, ...] = ()
+    # For a sampled score: the metric that holds its standard deviation, and the number of samples.
+    spread: tuple[str, int] | None = None
+    # Adds files to the folder of results.
+    save_more: Callable[[Path], None] | None = None

@@ -13,6 +13,7 @@ from accelerate.utils import broadcast_object_list
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from runlore.errors import RunloreError
+from runlore.train.conversations import PLAIN_TEMPLATE
 from runlore.train.job import Launch
 from runlore.train.settings.schema import LanguageModel
 from runlore.words import first_line
@@ -21,7 +22,7 @@ _SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<ma
 _TOKENIZER_SAMPLE = 500_000
 
 
-def _pretrained(loader: Any, name: str, field: str, **options: Any) -> Any:
+def pretrained(loader: Any, name: str, field: str, **options: Any) -> Any:
     path = Path(name).expanduser()
     if name.startswith((".", "/", "~")) and not path.exists():
         raise RunloreError(f"{field}: no such folder: {name}")
@@ -35,9 +36,9 @@ def _pretrained(loader: Any, name: str, field: str, **options: Any) -> Any:
 
 def load_tokenizer(settings: LanguageModel, launch: Launch, texts: Callable[[], Iterable[str]]) -> Any:
     if launch.checkpoint:
-        tokenizer = _pretrained(transformers.AutoTokenizer, str(launch.checkpoint.absolute()), "--resume")
+        tokenizer = pretrained(transformers.AutoTokenizer, str(launch.checkpoint.absolute()), "--resume")
     elif name := settings.tokenizer or settings.name:
-        tokenizer = _pretrained(
+        tokenizer = pretrained(
             transformers.AutoTokenizer, name, "model.tokenizer" if settings.tokenizer else "model.name"
         )
     else:
@@ -63,6 +64,15 @@ def _train_tokenizer(texts: Iterable[str], size: int) -> str:
     return str(tokenizer.to_str())
 
 
+def ready_for_chat(tokenizer: Any, settings: LanguageModel, launch: Launch) -> None:
+    if not tokenizer.is_fast or tokenizer.eos_token is None:
+        raise RunloreError("model: training on chats needs a fast tokenizer with an end-of-text token")
+    if tokenizer.chat_template is None:
+        tokenizer.chat_template = PLAIN_TEMPLATE
+        if settings.name:
+            launch.say("The tokenizer has no chat template, so it gets a plain one, which is saved with it.")
+
+
 def tokenizer_digest(tokenizer: Any) -> str:
     rules = (
         tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
@@ -73,21 +83,27 @@ def tokenizer_digest(tokenizer: Any) -> str:
 
 
 def load_model(
-    settings: LanguageModel, tokenizer: Any, length: int, *, masked: bool = False, bf16: bool = False
+    settings: LanguageModel,
+    tokenizer: Any,
+    length: int,
+    *,
+    masked: bool = False,
+    bf16: bool = False,
+    auto: Any = None,
 ) -> Any:
     """Weights that are trained stay in fp32: in bf16 they would lose every small update."""
-    auto: Any = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+    auto = auto or (transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM)
     if not settings.name:
         model = auto.from_config(_new_config(settings, tokenizer, length, masked))
     elif settings.from_scratch:
-        config = _pretrained(transformers.AutoConfig, settings.name, "model.name")
+        config = pretrained(transformers.AutoConfig, settings.name, "model.name")
         try:
             model = auto.from_config(config, dtype=torch.float32)
         except ValueError as error:
             raise RunloreError(f"model.name: {first_line(error)}") from None
     else:
         dtype = torch.bfloat16 if settings.lora and bf16 else torch.float32
-        model = _pretrained(auto, settings.name, "model.name", dtype=dtype)
+        model = pretrained(auto, settings.name, "model.name", dtype=dtype)
     if (
         not masked
         and getattr(model.config, "is_decoder", None) is False
@@ -106,8 +122,8 @@ def usable_length(settings: LanguageModel, tokenizer: Any, length: int, launch: 
     """`max_length`, or the model's own limit if that is lower."""
     if not settings.name:
         return length
-    config = _pretrained(transformers.AutoConfig, settings.name, "model.name")
-    positions = getattr(config, "max_position_embeddings", None) or length
+    config = pretrained(transformers.AutoConfig, settings.name, "model.name")
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or length
     # RoBERTa keeps two positions for itself, which only its tokenizer's limit shows.
     limit = tokenizer.model_max_length if 0 < positions - tokenizer.model_max_length <= 2 else positions
     if limit < length:

@@ -17,6 +17,11 @@ def plan(request: Request, folder: Path, say: Say, *, resume: bool, overwrite: b
     path = folder / output.CONFIG_FILE
     earlier = stored(path, request.kind) if resume and path.exists() else None
     if request.is_bare and not request.fix:
+        if earlier and earlier.code():
+            # Nothing that a run's folder names is ever imported unasked.
+            raise RunloreError(
+                f"the run uses the code {earlier.code()[0]}; if you trust it, add --config {path}"
+            )
         if earlier:
             return earlier
         cause = f"{folder} holds no run to resume" if resume else "there is nothing to train"

@@ -40,7 +40,7 @@ class Source:
             yield from _numbered(self.dataset[0], _hub_rows(*self.dataset, self.streaming))
         for path in self.files:
             try:
-                yield from _file_rows(path, self.text_field)
+                yield from ((place, _anchored(row, path)) for place, row in _file_rows(path, self.text_field))
             except UnicodeError:
                 raise RunloreError(f"{path}: it is not UTF-8 text") from None
             except (OSError, EOFError, csv.Error) as error:
@@ -52,28 +52,34 @@ def sources(data: Data, text_field: str = "text") -> tuple[Source, Source | None
     if data.builtin and data.builtin not in BUILTIN:
         raise RunloreError(f"data.builtin: should be {listing(list(BUILTIN), last='or')}")
     hub = (data.dataset, data.subset, data.split) if data.dataset else None
-    training = Source(_files(data.train, "data.train"), hub, data.builtin, text_field=text_field)
+    training = Source(data_files(data.train, "data.train"), hub, data.builtin, text_field=text_field)
     if data.dataset and data.validation_split:
         return training, Source(dataset=(data.dataset, data.subset, data.validation_split))
     return training, Source(
-        _files(data.validation, "data.validation"), text_field=text_field
+        data_files(data.validation, "data.validation"), text_field=text_field
     ) if data.validation else None
 
 
-def _files(names: Sequence[str], field: str) -> tuple[Path, ...]:
+def data_files(names: Sequence[str], field: str, suffixes: Sequence[str] = _SUFFIXES) -> tuple[Path, ...]:
     files = []
     for name in names:
         path = Path(name).expanduser()
         if path.is_dir():
-            found = sorted(file for file in path.rglob("*") if file.is_file() and _suffix(file) in _SUFFIXES)
+            found = sorted(file for file in path.rglob("*") if file.is_file() and _suffix(file) in suffixes)
         else:
             found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not found:
             raise RunloreError(f"{field}: no data file at {name}. A Hub dataset goes in data.dataset")
-        if odd := [file for file in found if _suffix(file) not in _SUFFIXES]:
-            raise RunloreError(f"{odd[0]}: a data file's name must end in {listing(_SUFFIXES, 9, 'or')}")
+        if odd := [file for file in found if _suffix(file) not in suffixes]:
+            raise RunloreError(f"{odd[0]}: a data file's name must end in {listing(suffixes, 9, 'or')}")
         files += found
     return tuple(files)
+
+
+def _anchored(row: Any, path: Path) -> Any:
+    """A row names its picture relative to the file that it is in."""
+    names_picture = isinstance(row, dict) and isinstance(row.get("image"), str) and row["image"]
+    return {**row, "image": str(path.parent / row["image"])} if names_picture else row
 
 
 def _suffix(path: Path) -> str:

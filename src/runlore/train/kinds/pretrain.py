@@ -19,7 +19,7 @@ from runlore.train.corpus import Corpus, cached_dataset, read_corpus
 from runlore.train.engine import FollowsRecipe
 from runlore.train.job import Job, Launch
 from runlore.train.language_models import load_model, load_tokenizer, tokenizer_digest, usable_length
-from runlore.train.settings.schema import PretrainConfig, PretrainRecipe
+from runlore.train.settings.kinds import PretrainConfig, PretrainRecipe
 from runlore.train.sources import sources
 from runlore.words import listing
 

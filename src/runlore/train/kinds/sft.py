@@ -15,8 +15,14 @@ from runlore.train.conversations import IGNORED, Conversation
 from runlore.train.corpus import cached_dataset, read_corpus
 from runlore.train.engine import FollowsRecipe
 from runlore.train.job import Job, Launch
-from runlore.train.language_models import load_model, load_tokenizer, tokenizer_digest, usable_length
-from runlore.train.settings.schema import SftConfig
+from runlore.train.language_models import (
+    load_model,
+    load_tokenizer,
+    ready_for_chat,
+    tokenizer_digest,
+    usable_length,
+)
+from runlore.train.settings.kinds import SftConfig
 from runlore.train.sources import sources
 from runlore.words import count
 
@@ -32,7 +38,7 @@ def build(config: SftConfig, launch: Launch) -> Job:
         launch,
         lambda: (text for _, chat in corpus.training() for text in conversations.texts_of(chat)),
     )
-    _ready_for_chat(tokenizer, config, launch)
+    ready_for_chat(tokenizer, config.model, launch)
     length = usable_length(config.model, tokenizer, config.recipe.max_length, launch)
     tokenized = partial(_tokenized, tokenizer=tokenizer, length=length)
 
@@ -72,15 +78,6 @@ def build(config: SftConfig, launch: Launch) -> Job:
         preprocess_logits_for_metrics=_likeliest_tokens if exact else None,
     )
     return Job(trainer, config.data.score, exact, corpus.digest)
-
-
-def _ready_for_chat(tokenizer: Any, config: SftConfig, launch: Launch) -> None:
-    if not tokenizer.is_fast or tokenizer.eos_token is None:
-        raise RunloreError("model: fine-tuning needs a fast tokenizer with an end-of-text token")
-    if tokenizer.chat_template is None:
-        tokenizer.chat_template = conversations.PLAIN_TEMPLATE
-        if config.model.name:
-            launch.say("The tokenizer has no chat template, so it gets a plain one, which is saved with it.")
 
 
 def _tokenized(

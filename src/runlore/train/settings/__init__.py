@@ -9,10 +9,11 @@ from pydantic import BaseModel, ValidationError
 
 from runlore.diagnose import explain
 from runlore.errors import RunloreError
+from runlore.train.settings.kinds import SCHEMAS
 from runlore.train.settings.layers import Layer, merge, read_layer, setting_layer
 from runlore.train.settings.like import Say, recipe_like, usable
 from runlore.train.settings.presets import TINY
-from runlore.train.settings.schema import CONFIG_VERSION, SCHEMAS, Config
+from runlore.train.settings.schema import CONFIG_VERSION, Config
 from runlore.words import listing, shorten, suggestion
 
 __all__ = ["Config", "Request", "Say", "resolve", "stored"]

@@ -28,4 +28,42 @@ TINY: dict[str, dict[str, Any]] = {
             "max_length": 64,
         },
     },
+    "ppo": {
+        "model": {**_TINY_MODEL, "vocab_size": 420},
+        "data": {"builtin": "reviews", "held_out": 400},
+        "reward": {"functions": ["runlore.train.rl.reviews:praise"]},
+        "recipe": {
+            "warm_start_steps": 120,
+            "learning_rate": 1e-4,
+            "warmup_steps": 10,
+            "max_steps": 200,
+            "per_device_train_batch_size": 32,
+            "max_completion_length": 16,
+            "kl_coef": 0.3,
+        },
+    },
+    "grpo": {
+        "model": {**_TINY_MODEL, "hidden_size": 64, "vocab_size": 480},
+        "data": {"builtin": "screens", "held_out": 640},
+        "recipe": {
+            "warm_start_steps": 700,
+            "learning_rate": 3e-4,
+            "warmup_steps": 10,
+            "max_steps": 60,
+            "per_device_train_batch_size": 64,
+            "max_completion_length": 32,
+            "eval_steps": 30,
+        },
+    },
+    "world-action": {
+        "model": {"image_size": 16, "patch_size": 4, "hidden_size": 96, "num_hidden_layers": 3},
+        "data": {"builtin": "reach", "environment": "runlore/Reach-v0", "test_episodes": 100},
+        "recipe": {
+            "learning_rate": 2e-3,
+            "warmup_steps": 60,
+            "max_steps": 1200,
+            "per_device_train_batch_size": 32,
+            "eval_steps": 300,
+        },
+    },
 }

@@ -1,4 +1,4 @@
-"""The configuration of a training run. Its `recipe` is what `runlore recipe` prints."""
+"""The configuration that all kinds of training share. Its `recipe` is what `runlore recipe` prints."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -131,47 +131,6 @@ class Config(Section):
     # Any other argument of the kind's TrainingArguments.
     trainer: dict[str, Any] = {}
 
-
-class PretrainRecipe(Recipe):
-    learning_rate: Positive = 3e-4
-    max_length: Annotated[int, Field(ge=4, le=10**7)] = 512
-    masked: bool = False
-    mlm_probability: Annotated[float, Field(gt=0, lt=1)] = 0.15
-
-
-class Text(Data):
-    text_field: str = "text"
-    # None streams files that are larger than half the memory.
-    streaming: bool | None = None
-
-
-class PretrainConfig(Config):
-    kind: Literal["pretrain"]
-    recipe: PretrainRecipe = PretrainRecipe()
-    data: Text
-    model: LanguageModel = LanguageModel()
-
-
-class SftRecipe(Recipe):
-    learning_rate: Positive = 2e-5
-    max_length: Annotated[int, Field(ge=4, le=10**7)] = 1024
-
-
-class Conversations(Data):
-    score: Literal["loss", "exact_match"] = "loss"
-
-
-class SftConfig(Config):
-    kind: Literal["sft"]
-    recipe: SftRecipe = SftRecipe()
-    data: Conversations
-    model: LanguageModel = LanguageModel()
-
-    @model_validator(mode="after")
-    def _has_model(self) -> "SftConfig":
-        if not self.model.name and not self.data.builtin:
-            raise ValueError("name the model to fine-tune (--model, or model.name)")
-        return self
-
-
-SCHEMAS: dict[str, type[Config]] = {"pretrain": PretrainConfig, "sft": SftConfig}
+    def code(self) -> list[str]:
+        """The settings that name code of the user's to import."""
+        return []

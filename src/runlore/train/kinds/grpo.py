@@ -1,0 +1,121 @@
+"""GRPO on TRL's trainer: for acting in a user interface, or for any task with the user's own rewards."""
+
+from functools import partial
+from typing import Any
+
+from datasets import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+from trl import GRPOConfig, GRPOTrainer
+
+from runlore.errors import RunloreError
+from runlore.train.arguments import training_arguments
+from runlore.train.corpus import read_corpus
+from runlore.train.engine import FollowsRecipe
+from runlore.train.job import Job, Launch
+from runlore.train.language_models import (
+    load_model,
+    load_tokenizer,
+    pretrained,
+    ready_for_chat,
+    tokenizer_digest,
+    usable_length,
+)
+from runlore.train.rl.prompts import parse_prompt, prompt_datasets, prompt_ids
+from runlore.train.rl.rewards import RewardFunction, check_rewards, load_rewards
+from runlore.train.rl.screens import parse_screen
+from runlore.train.rl.ui_rewards import UI_REWARDS
+from runlore.train.rl.warm_start import starting_model
+from runlore.train.settings.kinds import GrpoConfig
+from runlore.train.settings.schema import LanguageModel
+from runlore.train.sources import sources
+from runlore.words import listing
+
+_PASSED_ON = {"beta", "num_generations", "max_completion_length", "temperature", "loss_type"}
+
+
+class GrpoTrainer(FollowsRecipe, GRPOTrainer):
+    pass
+
+
+def build(config: GrpoConfig, launch: Launch) -> Job:
+    recipe = config.recipe
+    own_rewards = load_rewards(config.reward)
+    rewards: list[RewardFunction] = own_rewards or [*UI_REWARDS]
+    corpus = read_corpus(
+        *sources(config.data), partial(_parse, config=config, is_ui=not own_rewards), config.data.held_out
+    )
+    weights = _weights(recipe.reward_weights, rewards, launch)
+    start = starting_model(config, corpus, launch)
+    first = next((example for _, example in corpus.training()), {})
+    sees = "image" in first
+    tokenizer = load_tokenizer(start, launch, list)
+    tokenizer.padding_side = "left"
+    length = usable_length(start, tokenizer, recipe.max_length, launch)
+    if not sees and not isinstance(first.get("prompt"), str):
+        ready_for_chat(tokenizer, start, launch)
+
+    def count_tokens(prompt: Any) -> int:
+        # A picture's tokens are the processor's affair, so only the words count.
+        return len(prompt_ids(tokenizer, prompt[0]["content"] if sees else prompt))
+
+    training, held_out = prompt_datasets(
+        corpus, count_tokens, length - recipe.max_completion_length, tokenizer_digest(tokenizer)
+    )
+    if sees:
+        training, held_out = (rows and rows.cast_column("image", Image()) for rows in (training, held_out))
+    check_rewards(rewards, training[0])
+
+    metric = "reward" if own_rewards else "rewards/accuracy_reward_coord/mean"
+    args = training_arguments(
+        GRPOConfig, config, launch,
+        rows=len(training) * recipe.num_generations,
+        scores=(metric, "reward") if held_out else (),
+        **recipe.model_dump(include=_PASSED_ON),
+        reward_weights=weights,
+        num_generations_eval=1,
+        disable_dropout=True,
+        activation_checkpointing=False,
+    )  # fmt: skip
+    if len(training) < args.generation_batch_size // recipe.num_generations:
+        raise RunloreError(
+            f"data: one step takes {args.generation_batch_size // recipe.num_generations} prompts, "
+            f"and there are {len(training)}"
+        )
+    trainer = GrpoTrainer(
+        recipe=recipe,
+        model=load_model(
+            start, tokenizer, length, bf16=args.bf16, auto=AutoModelForImageTextToText if sees else None
+        ),
+        reward_funcs=rewards,
+        args=args,
+        train_dataset=training,
+        eval_dataset=held_out,
+        processing_class=_processor(start, config) if sees else tokenizer,
+    )
+    spread = "reward_std" if own_rewards else "rewards/accuracy_reward_coord/std"
+    return Job(trainer, metric, True, corpus.digest, also=("kl",), spread=(spread, len(corpus.held_out)))
+
+
+def _parse(row: dict[str, Any], config: GrpoConfig, is_ui: bool) -> dict[str, Any]:
+    return (
+        parse_screen(row, config.data)
+        if is_ui or ("prompt" not in row and "action" in row)
+        else parse_prompt(row)
+    )
+
+
+def _weights(by_name: dict[str, float], rewards: list[RewardFunction], launch: Launch) -> list[float]:
+    names = [function.__name__ for function in rewards]
+    if strangers := [name for name in by_name if name not in names]:
+        launch.say(
+            f"recipe.reward_weights names {listing(strangers)}, which this run lacks; "
+            f"it has {listing(names)}."
+        )
+    return [by_name.get(name, 1.0) for name in names]
+
+
+def _processor(start: LanguageModel, config: GrpoConfig) -> Any:
+    assert start.name is not None
+    return pretrained(
+        AutoProcessor, start.name, "model.name", padding_side="left", **config.data.image_options
+    )

@@ -1,0 +1,1 @@
+"""What PPO and GRPO are made of: prompts, rewards, the starting policy and PPO's arithmetic."""
