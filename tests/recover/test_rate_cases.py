@@ -119,3 +119,7 @@ def test_a_cut_file_still_gives_its_schedule():
     state = make_state(until=300, metrics={"learning_rate": lambda s: cosine(s - 1, 400)}, **NEW_FIELDS)
     del state["max_steps"]
     assert values(explain(state))["schedule_steps"] == 400
+
+
+def test_one_row_claims_no_long_run_of_skips():
+    assert not with_rate(lambda step: 2e-4 * (step - 1) / 297, total=2970, every=100, until=100).events

@@ -153,3 +153,8 @@ def test_an_easy_evaluation_set_is_no_sign_of_a_scaled_loss():
 
 def test_a_short_log_is_not_cleared_outright():
     assert "too few for" in explain(make_state(until=12)).verdict
+
+
+def test_a_preference_log_without_its_rewards_is_not_checked():
+    report = explain(dpo_state(metrics={"rewards/chosen": None, "kl": 0.1}))
+    assert "dpo-reference-mismatch" in {item.rule for item in report.not_checked}

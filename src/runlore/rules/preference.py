@@ -213,7 +213,7 @@ def dpo_reference_mismatch(
     unmoved = (
         facts.from_start and len(rates) > 0 and (rates[0] == 0 or rates[0] <= min(2e-8, rates[-1] / 1.5))
     )
-    if not (unmoved or (facts.run.has_steps and first.steps[0] <= 1)):
+    if not len(first) or not (unmoved or (facts.run.has_steps and first.steps[0] <= 1)):
         raise Unchecked("no row at step 1 (logging_first_step=True)")
     values = [float(facts.run[name].at(first.steps)[0]) for name in names]
     size = max((abs(value) for value in values if math.isfinite(value)), default=0)

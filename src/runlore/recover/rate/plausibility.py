@@ -32,6 +32,8 @@ _WARMUP_RATIOS = {
     0.5: 9,
 }
 _MOST_DIGITS = 13
+# The most skipped steps that one or two rows are allowed to claim.
+FEW_SKIPS = 8
 
 
 def roundest(low: Floats, high: Floats) -> tuple[Floats, Floats]:

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from runlore.recover.rate.observed import Observed
-from runlore.recover.rate.plausibility import roundest, tidy, warmup_bits, warmups_from_ratios
+from runlore.recover.rate.plausibility import FEW_SKIPS, roundest, tidy, warmup_bits, warmups_from_ratios
 from runlore.recover.rate.solve import Fit, verify
 from runlore.schedules import Schedule
 
 # A pair of peak and warmup is named only if it is 16 times likelier than the next.
 _CLEAR_LEAD_BITS = 4
 _ENDLESS = 10**15
-# Any two rising rows lie on a line from some step; it must be a plausible one.
-_FEW_SKIPS = 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ def find_ramp(rates: Observed) -> Ramp | None:
         low, high = np.array([last - slack]) / updates, np.array([last + slack]) / updates
         slope = tidy(roundest(low, high)[0][0]) if rates.rounded else last / updates
         fit = verify(Schedule("constant", slope * _ENDLESS, _ENDLESS), rates)
-        if fit and (len(rising) > 2 or sum(count for _, count in fit.skips) <= _FEW_SKIPS):
+        if fit and (len(rising) > 2 or sum(count for _, count in fit.skips) <= FEW_SKIPS):
             return _guess(tidy(slope), fit, float(low[0]), float(high[0]), int(updates), rates.planned)
     return None
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from runlore.recover.rate.observed import Observed
-from runlore.recover.rate.plausibility import shape_bits
+from runlore.recover.rate.plausibility import FEW_SKIPS, shape_bits
 from runlore.recover.rate.shapes import common_shapes, default_shapes, suggested_shapes
 from runlore.recover.rate.solve import Fit, solve, verify
 from runlore.schedules import Schedule
@@ -33,7 +33,7 @@ def find_schedule(rates: Observed, warmup_hint: float = 0) -> Match | None:
             if fits and shape_bits(shape, rates.planned) > fits[0].bits and _decisive(fits[0], sample):
                 continue
             found = solve(replace(shape, warmup=warmup_hint), sample, with_skips=with_skips)
-            fits += [fit for fit in found if fit.bits + _ENOUGH_BITS <= sample.evidence]
+            fits += [fit for fit in found if _credible(fit, sample)]
             fits.sort(key=lambda fit: fit.bits)
         if fits and _decisive(fits[0], sample):
             break
@@ -41,6 +41,12 @@ def find_schedule(rates: Observed, warmup_hint: float = 0) -> Match | None:
         if whole := fit if sample is rates else verify(fit.schedule, rates):
             return Match(whole, tuple(rival.schedule for rival in fits if rival.schedule != fit.schedule))
     return None
+
+
+def _credible(fit: Fit, rates: Observed) -> bool:
+    # With enough skips, one or two rows lie on almost any schedule.
+    strained = len(rates) < 3 and sum(count for _, count in fit.skips) > FEW_SKIPS
+    return fit.bits + _ENOUGH_BITS <= rates.evidence and not strained
 
 
 def _decisive(fit: Fit, rates: Observed) -> bool:
