@@ -112,3 +112,18 @@ def test_the_loss_covers_the_answers_and_their_end_alone(row, template, learnt, 
     tokenizer.chat_template = template
     labels = tokenize(parse_conversation(row), tokenizer)["labels"]
     assert tokenizer.decode([label for label in labels if label != IGNORED]) == learnt
+
+
+def test_no_part_of_a_row_is_dropped(tmp_path, base_model):
+    assert read(tmp_path / "a.tsv", 'prompt\tcompletion\nSay\t"Hi\nInch\t5"\n') == [
+        ("Say", '"Hi'),
+        ("Inch", '5"'),
+    ]
+    assert (
+        parse_conversation({"instruction": "Who?", "context": "Bob did", "response": "Bob"})[0]["content"]
+        == "Who?\n\nBob did"
+    )
+    tokenizer = AutoTokenizer.from_pretrained(base_model)
+    tokenizer.chat_template = "{{ tools[0].name }}" + PLAIN_TEMPLATE
+    tokens = tokenize(parse_conversation({"messages": MESSAGES, "tools": '[{"name": "search"}]'}), tokenizer)
+    assert tokenizer.decode(tokens["input_ids"]).startswith("search")

@@ -187,3 +187,33 @@ def test_two_processes_stop_together_and_keep_one_schedule(kind, tmp_path, text,
     )
     first, second = (torch.load(tmp_path / "out" / f"weights-{rank}.pt") for rank in (0, 1))
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_a_setting_that_fails_at_the_first_step_leaves_the_old_run(tmp_path, text):
+    train("pretrain", tmp_path, "--data", text, settings=SMALL)
+    (tmp_path / "checkpoint-notes.md").touch()
+    before = sorted(tmp_path.rglob("*"))
+    broken = SMALL | {"recipe.optim": "lomo"}
+    assert "cannot start" in said(
+        train("pretrain", tmp_path, "--data", text, "--overwrite", settings=broken, status=2)
+    )
+    assert sorted(tmp_path.rglob("*")) == before
+    train("pretrain", tmp_path, "--data", text, "--overwrite", settings=SMALL)
+    assert (tmp_path / "checkpoint-notes.md").exists()
+
+
+def test_a_resume_never_starts_again_over_saved_work(tmp_path, text):
+    train("pretrain", tmp_path, "--data", text, "--stop-after", 3, settings=SMALL)
+    for path in tmp_path.glob("*/optimizer.pt"):
+        path.unlink()
+    assert "takes --overwrite" in said(train("pretrain", tmp_path, "--resume", status=2))
+    assert max(rows(tmp_path)) == 3
+
+
+def test_a_resume_from_another_working_folder(tmp_path, text, monkeypatch):
+    monkeypatch.chdir(text.parent)
+    assert "would be read as data" in said(train("pretrain", "out", "--data", ".", settings=SMALL, status=2))
+    train("pretrain", tmp_path, "--data", text.name, "--stop-after", 3, settings=SMALL)
+    monkeypatch.chdir(tmp_path)
+    train("pretrain", tmp_path, "--resume")
+    assert max(rows(tmp_path)) == 12

@@ -134,3 +134,9 @@ def test_telemetry_is_off():
     script = "import runlore.train.plan, huggingface_hub.constants as c; assert c.HF_HUB_DISABLE_TELEMETRY"
     environment = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_scientific_notation_is_a_number_everywhere():
+    assert resolve(Request("sft", "tiny", settings=["trainer.neftune_noise_alpha=5e-1"]), print).trainer == {
+        "neftune_noise_alpha": 0.5
+    }

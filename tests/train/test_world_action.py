@@ -96,5 +96,7 @@ def test_a_bad_episode_is_named(change, cause, tmp_path):
     good, bad = islice(reach.expert_episodes(), 2)
     np.savez(tmp_path / "a.npz", **good)
     np.savez(tmp_path / "b.npz", **change(bad))
-    message = said(train("world-action", tmp_path / "out", "--data", tmp_path, settings=WORLD, status=2))
+    message = said(
+        train("world-action", tmp_path / "out", "--data", tmp_path / "*.npz", settings=WORLD, status=2)
+    )
     assert "b.npz: " in message and cause in message

@@ -23,16 +23,12 @@ _PASSED_ON = (
     "adam_epsilon", "max_grad_norm", "seed",
 )  # fmt: skip
 _REACTIVE = ("reduce_lr_on_plateau", "greedy")
-# Checkpoints and resuming rest on these.
+# Checkpoints and resuming rest on some of these, and the rest are for preparing data, which runlore does.
 _RESERVED = (
-    "output_dir",
-    "save_strategy",
-    "save_only_model",
-    "resume_from_checkpoint",
-    "ignore_data_skip",
-    "eval_on_start",
-    "eval_strategy",
-)
+    "output_dir", "save_strategy", "save_only_model", "resume_from_checkpoint", "ignore_data_skip",
+    "eval_on_start", "eval_strategy", "packing", "eval_packing", "assistant_only_loss",
+    "completion_only_loss", "dataset_kwargs", "dataset_text_field", "truncation_mode", "chat_template_path",
+)  # fmt: skip
 
 
 def on_cpu(config: Config) -> bool:
@@ -62,7 +58,7 @@ def training_arguments(
         **{name: getattr(recipe, name) for name in _PASSED_ON},
         "output_dir": str(launch.output),
         "lr_scheduler_type": "constant" if deepspeed_kind else recipe.lr_scheduler_type,
-        "lr_scheduler_kwargs": {} if deepspeed_kind else scheduler_options(recipe),
+        "lr_scheduler_kwargs": {} if deepspeed_kind else recipe.lr_scheduler_kwargs,
         "max_steps": recipe.max_steps or -1,
         "per_device_train_batch_size": micro,
         "per_device_eval_batch_size": micro,
@@ -81,18 +77,6 @@ def training_arguments(
         return kind(**values | config.trainer)
     except (ValueError, TypeError, ImportError) as error:
         raise RunloreError(f"recipe or trainer: {first_line(error)}") from None
-
-
-def scheduler_options(recipe: Recipe) -> dict[str, Any]:
-    """YAML reads 1e-6 as text, and these options have no types of their own to say otherwise."""
-
-    def typed(value: Any) -> Any:
-        try:
-            return float(value) if isinstance(value, str) else value
-        except ValueError:
-            return value
-
-    return {name: typed(value) for name, value in recipe.lr_scheduler_kwargs.items()}
 
 
 def _check_extras(kind: Any, config: Config) -> None:
@@ -144,7 +128,9 @@ def _precision(recipe: Recipe, launch: Launch, cpu: bool) -> dict[str, bool]:
 
 
 def _intervals(recipe: Recipe, launch: Launch, steps: int, scores: tuple[str, ...]) -> dict[str, Any]:
-    logging = recipe.logging_steps or min(max(steps // 100, 1), 10)
+    # An interval from a longer run would leave this one without a row.
+    logging = recipe.logging_steps if 0 < (recipe.logging_steps or 0) <= steps else None
+    logging = logging or min(max(steps // 100, 1), 10)
     evaluation = recipe.eval_steps or recipe.save_steps or logging * math.ceil(min(steps / 10, 500) / logging)
     values = {
         "logging_steps": logging,

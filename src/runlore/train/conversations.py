@@ -1,5 +1,6 @@
 """The usual forms of chat data, and their tokens with the loss on the answers alone."""
 
+import json
 from typing import Any
 
 from jinja2 import TemplateError
@@ -30,7 +31,13 @@ def parse_conversation(row: dict[str, Any]) -> Conversation:
         messages = messages_in(row, "messages" if "messages" in row else "conversations")
     elif "instruction" in row:
         request = "\n\n".join(
-            filter(None, [_text(row, "instruction"), _text(row, "input") if "input" in row else ""])
+            filter(
+                None,
+                [
+                    _text(row, "instruction"),
+                    *(_text(row, name) for name in ("input", "context") if name in row),
+                ],
+            )
         )
         answer = _text(row, "response" if "response" in row and "output" not in row else "output")
         messages = [
@@ -44,6 +51,8 @@ def parse_conversation(row: dict[str, Any]) -> Conversation:
             row, "completion"
         )
     elif "prompt" in row:
+        if system:
+            raise ValueError("a plain prompt has no place for 'system'; give it as messages")
         if not _text(row, "completion").strip():
             raise ValueError("its completion is empty")
         return _text(row, "prompt"), row["completion"]
@@ -55,7 +64,11 @@ def parse_conversation(row: dict[str, Any]) -> Conversation:
         )
     if not any(_is_answer(message) for message in messages[1:]):
         raise ValueError("it has no answer from the assistant to learn from")
-    return messages if messages[0]["role"] == "system" else system + messages
+    messages = messages if messages[0]["role"] == "system" else system + messages
+    if tools := row.get("tools"):
+        # They ride on the first message, so that a conversation stays a plain list.
+        messages[0] = {**messages[0], "tools": json.loads(tools) if isinstance(tools, str) else tools}
+    return messages
 
 
 def _text(fields: dict[str, Any], name: str) -> str:
@@ -133,7 +146,13 @@ def tokenize(conversation: Conversation, tokenizer: Any) -> dict[str, list[int]]
 
 def _render(tokenizer: Any, messages: list[Message], *, prompt: bool = False) -> str:
     try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt))
+        first = dict(messages[0])
+        tools = first.pop("tools", None)
+        return str(
+            tokenizer.apply_chat_template(
+                [first, *messages[1:]], tools, tokenize=False, add_generation_prompt=prompt
+            )
+        )
     except (TemplateError, TypeError) as error:
         raise ValueError(f"the model's chat template refuses it: {first_line(error)}") from None
 

@@ -61,7 +61,10 @@ def read_corpus(
     if validation and not (held := list(_examples(validation, parse))):
         raise RunloreError("data: the validation data has no rows")
     whole.update(b"".join(_digest(example) for _, example in held))
-    return Corpus(source, parse, held, rows, whole.hexdigest())
+    corpus = Corpus(source, parse, held, rows, whole.hexdigest())
+    if validation and next(corpus.training(), None) is None:
+        raise RunloreError("data: every training row is in the validation data too")
+    return corpus
 
 
 def _examples(source: Source, parse: Callable[[Any], Example | None]) -> Iterator[tuple[str, Example]]:

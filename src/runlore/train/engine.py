@@ -8,7 +8,6 @@ import transformers
 
 from runlore.errors import RunloreError
 from runlore.schedules import DEEPSPEED_KINDS, from_arguments
-from runlore.train.arguments import scheduler_options
 from runlore.train.settings.schema import Recipe
 from runlore.words import first_line
 
@@ -40,7 +39,7 @@ class FollowsRecipe(_Base):
             return super().evaluate(*arguments, **options)
 
     def _scheduler(self, optimizer: Any, length: int) -> Any:
-        name, options = self.recipe.lr_scheduler_type, scheduler_options(self.recipe)
+        name, options = self.recipe.lr_scheduler_type, dict(self.recipe.lr_scheduler_kwargs)
         warmup = self.args.get_warmup_steps(length)
         if name not in DEEPSPEED_KINDS:
             return transformers.get_scheduler(name, optimizer, warmup, length, options)

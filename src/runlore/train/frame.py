@@ -4,7 +4,8 @@ import json
 import math
 import shutil
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers import set_seed
+from transformers import TrainerCallback, set_seed
 
 from runlore.errors import RunloreError
 from runlore.report import strict_json
@@ -22,6 +23,7 @@ from runlore.train.arguments import on_cpu
 from runlore.train.job import Job, Launch
 from runlore.train.settings import Config, Say
 from runlore.train.stopping import Sealer, Stopper
+from runlore.words import first_line
 
 
 @dataclass(frozen=True)
@@ -44,18 +46,16 @@ def train(
     with redirect_stdout(sys.stderr), TemporaryDirectory() as scratch:
         launch = Launch(folder, checkpoint, say, Path(scratch))
         kind = import_module(f"runlore.train.kinds.{config.kind.replace('-', '_')}")
-        job: Job = kind.build(config, launch)
-        _check_same_run(job, launch, world.num_processes)
-        # Nothing has been written so far, so a bad configuration or row leaves the folder as it was.
-        world.wait_for_everyone()
-        if world.is_main_process:
-            _open_folder(config, launch, overwrite)
-        world.wait_for_everyone()
+        opener = _Opener(config, launch, overwrite)
         stopper = Stopper(stop_after)
-        job.trainer.add_callback(stopper)
-        job.trainer.add_callback(Sealer(job, launch))
+        with _as_bad_input(opener):
+            job: Job = kind.build(config, launch)
+        _check_same_run(job, launch, world.num_processes)
+        for callback in (opener, stopper, Sealer(job, launch)):
+            job.trainer.add_callback(callback)
         with stopper.listening():
-            _run(job, launch)
+            with _as_bad_input(opener):
+                job.trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
             state = job.trainer.state
             if stopper.stopped_by and state.global_step < state.max_steps:
                 return Outcome(state.global_step, state.max_steps, stopper.stopped_by)
@@ -72,6 +72,8 @@ def _checkpoint_to_resume(folder: Path, stop_after: int | None, say: Say) -> Pat
                 raise RunloreError(f"--stop-after {stop_after}: the run is already at step {step}")
             say(f"Resuming from {path.name}.")
             return path
+    if output.holds_progress(folder):
+        raise RunloreError(f"--resume: no checkpoint in {folder} is whole; starting again takes --overwrite")
     say("There is no checkpoint to resume from, so the run starts at step 0.")
     return None
 
@@ -87,28 +89,47 @@ def _check_same_run(job: Job, launch: Launch, processes: int) -> None:
         )
 
 
-def _open_folder(config: Config, launch: Launch, overwrite: bool) -> None:
-    folder = launch.output
-    folder.mkdir(parents=True, exist_ok=True)
-    if overwrite:
-        output.clear(folder)
-    output.write_config(folder, config)
-    for path in launch.scratch.iterdir():
-        shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
-    # They would count against save_total_limit, and push out a whole one.
-    for _, path in output.checkpoints(folder):
-        if not output.read_seal(path):
-            shutil.rmtree(path)
+class _Opener(TrainerCallback):
+    """Touches the output folder only once a step has worked, so that a bad setting or row costs nothing."""
+
+    def __init__(self, config: Config, launch: Launch, overwrite: bool) -> None:
+        self._config, self._launch, self._overwrite = config, launch, overwrite
+        self.opened = False
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if not self.opened:
+            self.opened = True
+            if PartialState().is_main_process:
+                self._open(self._launch.output)
+            PartialState().wait_for_everyone()
+
+    def _open(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        if self._overwrite:
+            output.clear(folder)
+        output.write_config(folder, self._config)
+        for path in self._launch.scratch.iterdir():
+            shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
+        # They would count against save_total_limit, and push out a whole one.
+        for _, path in output.checkpoints(folder):
+            if not output.read_seal(path):
+                shutil.rmtree(path)
 
 
-def _run(job: Job, launch: Launch) -> None:
+@contextmanager
+def _as_bad_input(opener: _Opener) -> Iterator[None]:
+    """The engines check many of their settings only as they first use them."""
     try:
-        job.trainer.train(resume_from_checkpoint=str(launch.checkpoint) if launch.checkpoint else None)
+        yield
     except torch.OutOfMemoryError:
         raise RunloreError(
             "the device ran out of memory. Lower recipe.per_device_train_batch_size or recipe.max_length, "
             "or set trainer.activation_checkpointing=true"
         ) from None
+    except (ValueError, TypeError, ImportError, NotImplementedError) as error:
+        if opener.opened:
+            raise
+        raise RunloreError(f"training cannot start with these settings: {first_line(error)}") from error
 
 
 def _save(job: Job, folder: Path) -> dict[str, Any] | None:

@@ -20,10 +20,10 @@ STAGING = ".staging"
 _SEAL_FILE = "runlore_checkpoint.json"
 _SEAL_VERSION = 1
 _RESULTS = (
-    STATE_FILE, HELD_OUT_FILE, STAGING, "checkpoint-*", "adapter_config.json", "adapter_model.safetensors",
+    STATE_FILE, HELD_OUT_FILE, STAGING, "adapter_config.json", "adapter_model.safetensors",
     "config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json",
     "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "training_args.bin",
-    "warm-start", "imagined.png", "value_head.safetensors", "completions",
+    "warm-start", "imagined.png", "value_head.safetensors",
 )  # fmt: skip
 
 
@@ -39,7 +39,9 @@ def check_free(folder: Path, *, resume: bool, overwrite: bool) -> None:
 
 
 def _results(folder: Path) -> list[Path]:
-    return [path for pattern in _RESULTS for path in folder.glob(pattern)]
+    return [path for pattern in _RESULTS for path in folder.glob(pattern)] + [
+        path for _, path in checkpoints(folder)
+    ]
 
 
 def would_clear(folder: Path, path: Path) -> bool:
@@ -101,6 +103,12 @@ def read_seal(checkpoint: Path) -> dict[str, Any] | None:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
     return facts if whole else None
+
+
+def holds_progress(folder: Path) -> bool:
+    """Whether there is a saved model, or a checkpoint that was whole once and is no longer."""
+    spoilt = any((path / _SEAL_FILE).exists() and not read_seal(path) for _, path in checkpoints(folder))
+    return spoilt or (folder / STATE_FILE).exists()
 
 
 def checkpoints(folder: Path) -> list[tuple[int, Path]]:

@@ -8,6 +8,7 @@ from runlore.errors import RunloreError
 from runlore.readers import load
 from runlore.train import output
 from runlore.train.settings import Config, Request, Say, resolve, stored
+from runlore.train.settings.layers import local_inputs
 
 
 def plan(request: Request, folder: Path, say: Say, *, resume: bool, overwrite: bool) -> Config:
@@ -52,12 +53,16 @@ def _differences(before: dict[str, Any], after: dict[str, Any], place: str = "")
 
 
 def _check_inputs_are_safe(config: Config, request: Request, folder: Path, overwrite: bool) -> None:
-    model = config.model_dump().get("model", {})
-    inputs = {
-        "model.name": model.get("name"),
-        "model.tokenizer": model.get("tokenizer"),
-        "--like": request.like,
+    inputs: dict[str, Any] = {
+        **local_inputs(config.model_dump()),
+        "--like": [request.like],
+        "--config": [request.config],
     }
-    for field, name in inputs.items() if overwrite else ():
-        if name and (path := Path(name).expanduser()).exists() and output.would_clear(folder, path):
-            raise RunloreError(f"--overwrite would destroy {field} ({name}); name another output folder")
+    for field, path in (
+        (field, Path(name).resolve()) for field, names in inputs.items() for name in names if name
+    ):
+        is_data = field.startswith("data.")
+        if is_data and path.is_dir() and folder.resolve().is_relative_to(path):
+            raise RunloreError(f"{field}: the output folder is inside {path}, and would be read as data")
+        if overwrite and path.exists() and output.would_clear(folder, path):
+            raise RunloreError(f"--overwrite would destroy {field} ({path}); name another output folder")

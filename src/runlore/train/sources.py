@@ -155,7 +155,10 @@ def _table_rows(path: Path, file: IO[str]) -> Iterator[Placed]:
     file.seek(0)
     csv.field_size_limit(1 << 30)
     reader = csv.DictReader(
-        file, delimiter=max(",\t;" if _suffix(path) == ".csv" else "\t", key=header.count), strict=True
+        file,
+        delimiter=max(",\t;" if _suffix(path) == ".csv" else "\t", key=header.count),
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if _suffix(path) == ".csv" else csv.QUOTE_NONE,
     )
     for row in reader:
         if None in row or None in row.values():

@@ -46,7 +46,7 @@ def build(config: GrpoConfig, launch: Launch) -> Job:
     )
     weights = _weights(recipe.reward_weights, rewards, launch)
     start = starting_model(config, corpus, launch)
-    first = next((example for _, example in corpus.training()), {})
+    first = next(corpus.training())[1]
     sees = "image" in first
     tokenizer = load_tokenizer(start, launch, list)
     tokenizer.padding_side = "left"

@@ -1,7 +1,5 @@
 """RLHF by PPO, against a reward model or reward functions."""
 
-from itertools import islice
-
 from transformers import TrainingArguments
 
 from runlore.train.arguments import training_arguments
@@ -29,7 +27,7 @@ def build(config: PpoConfig, launch: Launch) -> Job:
     start = starting_model(config, corpus, launch)
     tokenizer = load_tokenizer(start, launch, list)
     length = usable_length(start, tokenizer, recipe.max_length, launch)
-    if any(not isinstance(example["prompt"], str) for _, example in islice(corpus.training(), 1)):
+    if not isinstance(next(corpus.training())[1]["prompt"], str):
         ready_for_chat(tokenizer, start, launch)
     room = length - recipe.max_completion_length
     training, held_out = prompt_datasets(

@@ -42,8 +42,6 @@ def build(config: SftConfig, launch: Launch) -> Job:
     length = usable_length(config.model, tokenizer, config.recipe.max_length, launch)
     tokenized = partial(_tokenized, tokenizer=tokenizer, length=length)
 
-    if next(corpus.training(), None) is None:
-        raise RunloreError("data: every training row is in the validation data too")
     whole = cached_dataset(
         lambda: tokenized(corpus.training()), "sft", corpus.digest, tokenizer_digest(tokenizer), length
     )

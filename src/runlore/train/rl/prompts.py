@@ -47,9 +47,7 @@ def prompt_datasets(
     corpus: Corpus[Example], count_tokens: Callable[[Any], int], most: int, *identity: object
 ) -> tuple[Dataset, Dataset | None]:
     """The training and held-out rows. Cutting a prompt changes its task, so a long one is an error."""
-    first = next(corpus.training(), None)
-    if first is None:
-        raise RunloreError("data: every training row is in the validation data too")
+    first = next(corpus.training())
 
     def checked(place: str, example: Example) -> Example:
         if example.keys() != first[1].keys() or type(example["prompt"]) is not type(first[1]["prompt"]):

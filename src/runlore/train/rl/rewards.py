@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerState
 
 from runlore.errors import RunloreError
 from runlore.train.language_models import pretrained
@@ -33,7 +33,7 @@ def check_rewards(functions: list[RewardFunction], example: dict[str, Any]) -> N
     columns = {name: [value] for name, value in example.items() if name != "prompt"}
     extras: dict[str, Any] = {
         "completion_ids": [[]],
-        "trainer_state": None,
+        "trainer_state": TrainerState(max_steps=1),
         "log_metric": lambda *_: None,
         "log_extra": lambda *_: None,
     }

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from runlore.diagnose import explain
 from runlore.errors import RunloreError
 from runlore.train.settings.kinds import SCHEMAS
-from runlore.train.settings.layers import Layer, merge, read_layer, setting_layer
+from runlore.train.settings.layers import Layer, merge, read_layer, setting_layer, with_absolute_paths
 from runlore.train.settings.like import Say, recipe_like, usable
 from runlore.train.settings.presets import TINY
 from runlore.train.settings.schema import CONFIG_VERSION, Config
@@ -54,7 +54,7 @@ def resolve(request: Request, say: Say) -> Config:
     merged: Layer = {"kind": request.kind, "data": {}}
     for layer in (*layers, *map(setting_layer, request.settings)):
         merged = merge(merged, layer)
-    return _validated(schema, merged)
+    return _validated(schema, with_absolute_paths(_validated(schema, merged).model_dump()))
 
 
 def stored(path: Path, kind: str) -> Config:

@@ -1,5 +1,6 @@
 """Reads and merges the layers of a configuration: preset, file, log and flags."""
 
+import re
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,12 @@ _SUPERSEDES = {
     "dataset": ("train", "builtin"),
 }
 
+_MAY_BE_LOCAL = {
+    "data": ("train", "validation", "dataset"),
+    "model": ("name", "tokenizer"),
+    "reward": ("model", "functions"),
+}
+
 
 class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -38,6 +45,12 @@ class _Loader(yaml.SafeLoader):
                 raise RunloreError(f"line {key.start_mark.line + 1} sets {key.value} a second time")
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-5 as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
 
 
 def _parse(text: str | bytes) -> Any:
@@ -85,3 +98,28 @@ def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Layer:
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merge(merged[key], value) if both else value
     return merged
+
+
+def local_inputs(values: Layer) -> dict[str, list[str]]:
+    """What the settings that may name a file or folder hold, by field."""
+    found = {
+        f"{section}.{key}": values.get(section, {}).get(key)
+        for section, keys in _MAY_BE_LOCAL.items()
+        for key in keys
+    }
+    return {field: [value] if isinstance(value, str) else value for field, value in found.items() if value}
+
+
+def with_absolute_paths(values: Layer) -> Layer:
+    """So that a stored configuration means the same from any working folder."""
+    for field, names in local_inputs(values).items():
+        section, key = field.split(".")
+        absolute = [_absolute(name) for name in names]
+        values[section][key] = absolute[0] if isinstance(values[section][key], str) else absolute
+    return values
+
+
+def _absolute(name: str) -> str:
+    path = Path(name).expanduser()
+    is_local = path.exists() or "*" in name or ".py:" in name
+    return str(path.absolute()) if is_local else name
