@@ -36,6 +36,7 @@ def read(path, content):
         ("a.jsonl", LINES.encode("utf-16")),
         ("a.jsonl.gz", gzip.compress(LINES.encode())),
         ("a.json", LINES),
+        ("a.csv", 'prompt, completion \n"caf\u00e9, ", one\n  \nb, two\n'),
         ("a.json", json.dumps(ROWS, indent=2).encode("utf-8-sig")),
         ("a.csv", 'prompt,completion\n"caf\u00e9, ",one\nb,two\n,\n'),
         ("a.csv", "prompt;completion\ncaf\u00e9, ;one\nb;two\n"),

@@ -151,20 +151,24 @@ def _paragraphs(file: IO[str]) -> Iterator[tuple[int, str]]:
 
 
 def _table_rows(path: Path, file: IO[str]) -> Iterator[Placed]:
-    header = file.readline()
+    header, quoted = file.readline(), _suffix(path) == ".csv"
     file.seek(0)
     csv.field_size_limit(1 << 30)
-    reader = csv.DictReader(
+    delimiter = max(",\t;" if quoted else "\t", key=header.count)
+    reader = csv.reader(
         file,
-        delimiter=max(",\t;" if _suffix(path) == ".csv" else "\t", key=header.count),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        # Otherwise a leading space is part of the text, as a completion's often is.
+        skipinitialspace=f"{delimiter} " in header,
         strict=True,
-        quoting=csv.QUOTE_MINIMAL if _suffix(path) == ".csv" else csv.QUOTE_NONE,
     )
-    for row in reader:
-        if None in row or None in row.values():
-            raise RunloreError(f"{path}, line {reader.line_num}: it has not as many cells as the header")
-        if any(row.values()):
-            yield f"{path}, line {reader.line_num}", row
+    names = [name.strip() for name in next(reader, [])]
+    for cells in (cells for cells in reader if "".join(cells).strip()):
+        place = f"{path}, line {reader.line_num}"
+        if len(cells) != len(names):
+            raise RunloreError(f"{place}: it has {len(cells)} cells, and the header has {len(names)}")
+        yield place, dict(zip(names, cells, strict=True))
 
 
 def _parquet_rows(path: Path) -> Iterator[Any]:
