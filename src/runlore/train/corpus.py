@@ -2,9 +2,9 @@
 
 import hashlib
 import heapq
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
@@ -88,7 +88,7 @@ def cached_dataset(rows: Callable[[], Iterable[dict[str, Any]]], *identity: obje
 
     `identity` must hold all that the rows depend on.
     """
-    fingerprint = hashlib.sha256(ascii((identity, sys.version_info[:2])).encode()).hexdigest()[:32]
+    fingerprint = hashlib.sha256(ascii((identity, version("runlore"))).encode()).hexdigest()[:32]
     try:
         with PartialState().local_main_process_first():
             return Dataset.from_generator(rows, fingerprint=fingerprint)
