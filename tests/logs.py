@@ -176,3 +176,13 @@ def values(report):
 
 def alarms(report):
     return {finding.rule for finding in report.findings if finding.severity != "note"}
+
+
+def outcome_of_damage(content, edits):
+    """The verdict on a log spliced by (place, length, patch) edits, or the error that refuses it."""
+    for place, length, patch in edits:
+        content = content[:place] + patch + content[place + length :]
+    try:
+        return explain(content).verdict
+    except runlore.RunloreError as error:
+        return str(error)

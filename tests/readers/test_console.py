@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArgumen
 
 from runlore import RunloreError
 
-from logs import alarms, cosine, descent, explain, load, values
+from logs import alarms, cosine, descent, explain, load, outcome_of_damage, values
 
 STEPS = list(range(10, 201, 10))
 LOSSES = [round(descent(step), 4) for step in STEPS]
@@ -210,14 +210,7 @@ def test_only_strong_evidence_convicts_an_excerpt(text, expected):
     )
 )
 def test_damage_gives_a_report_or_a_clear_error(edits):
-    text = with_bars()
-    for place, length, patch in edits:
-        text = text[:place] + patch + text[place + length :]
-    try:
-        outcome = explain(text).verdict
-    except RunloreError as error:
-        outcome = str(error)
-    assert outcome
+    assert outcome_of_damage(with_bars(), edits)
 
 
 def test_an_early_stop_gets_no_invented_steps():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from runlore import RunloreError, readers
 from runlore.readers import decode, trainer_state
 
-from logs import as_text, closed, explain, load, make_state
+from logs import as_text, closed, explain, load, make_state, outcome_of_damage
 
 STATE = closed(make_state(40, evaluations={"eval_loss": 1.25}, eval_every=20))
 TEXT = as_text(STATE)
@@ -167,11 +167,4 @@ def test_size_limits(monkeypatch):
     )
 )
 def test_damage_gives_a_report_or_a_clear_error(edits):
-    data = TEXT.encode()
-    for place, length, patch in edits:
-        data = data[:place] + patch + data[place + length :]
-    try:
-        outcome = explain(data).verdict
-    except RunloreError as error:
-        outcome = str(error)
-    assert outcome
+    assert outcome_of_damage(TEXT.encode(), edits)

@@ -69,13 +69,14 @@ def predict(features: Features, logs: Floats, bins_in_target: float) -> tuple[fl
     distance = -np.expm1(-_CALMING * power) / _CALMING
     near, far = _walk(distance), np.maximum.outer(np.abs(distance), np.abs(distance))
     drift = near**2 * far / 2 - near**3 / 6 + _LEVEL_WANDER**2 * near
-    scatter = np.diag(np.append(np.ones(seen), 1 / max(bins_in_target, 0.5))) * _noise(logs) ** 2
+    variance = _noise(logs) ** 2
+    scatter = np.diag(np.append(np.ones(seen), 1 / max(bins_in_target, 0.5))) * variance
 
     # Easy and hard stretches of data lift a few bins together, which must not pass for a change of slope.
     swell = np.zeros_like(scatter)
     swell[:seen, :seen] = 0.7 ** np.abs(np.subtract.outer(np.arange(seen), np.arange(seen)))
     swell[seen, seen] = 0.5
-    swell *= _noise(logs) ** 2
+    swell *= variance
 
     size, memory_size, drift_size, noise_size, swell_size = (column[:, None, None] for column in _SIZES.T)
     # A run that has all but levelled off gains little from annealing, however steeply it began.

@@ -27,7 +27,6 @@ class Corpus(Generic[Example]):
     # Turns a row into an example, or None for an empty one. Raises ValueError for a bad one.
     parse: Callable[[Any], Example | None]
     held_out: list[tuple[str, Example]]
-    rows: int
     # Of every example, in order.
     digest: str
 
@@ -61,7 +60,7 @@ def read_corpus(
     if validation and not (held := list(_examples(validation, parse))):
         raise RunloreError("data: the validation data has no rows")
     whole.update(b"".join(_digest(example) for _, example in held))
-    corpus = Corpus(source, parse, held, rows, whole.hexdigest())
+    corpus = Corpus(source, parse, held, whole.hexdigest())
     if validation and next(corpus.training(), None) is None:
         raise RunloreError("data: every training row is in the validation data too")
     return corpus

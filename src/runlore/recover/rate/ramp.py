@@ -36,7 +36,7 @@ def find_ramp(rates: Observed) -> Ramp | None:
         low, high = np.array([last - slack]) / updates, np.array([last + slack]) / updates
         slope = tidy(roundest(low, high)[0][0]) if rates.rounded else last / updates
         fit = verify(Schedule("constant", slope * _ENDLESS, _ENDLESS), rates)
-        if fit and (len(rising) > 2 or sum(count for _, count in fit.skips) <= FEW_SKIPS):
+        if fit and (len(rising) > 2 or fit.skipped <= FEW_SKIPS):
             return _guess(tidy(slope), fit, float(low[0]), float(high[0]), int(updates), rates.planned)
     return None
 

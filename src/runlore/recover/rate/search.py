@@ -45,7 +45,7 @@ def find_schedule(rates: Observed, warmup_hint: float = 0) -> Match | None:
 
 def _credible(fit: Fit, rates: Observed) -> bool:
     # With enough skips, one or two rows lie on almost any schedule.
-    strained = len(rates) < 3 and sum(count for _, count in fit.skips) > FEW_SKIPS
+    strained = len(rates) < 3 and fit.skipped > FEW_SKIPS
     return fit.bits + _ENOUGH_BITS <= rates.evidence and not strained
 
 

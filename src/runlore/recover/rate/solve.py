@@ -44,6 +44,10 @@ class Fit:
     # The width of the interval of peaks that fit, relative to the peak.
     peak_doubt: float
 
+    @property
+    def skipped(self) -> int:
+        return sum(count for _, count in self.skips)
+
     def updates(self, steps: Floats) -> Floats:
         """The scheduler's count at these logged steps."""
         places, counts = np.array([(-1, 0), *self.skips]).T
