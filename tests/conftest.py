@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 from hypothesis import HealthCheck, settings
@@ -6,6 +7,8 @@ from hypothesis import HealthCheck, settings
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_OFFLINE"] = "1"
 _DATASETS_CACHE = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
+# A shell starts a background job with Ctrl-C ignored, and the tests of an interruption need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Seeded and quick by default. EXAMPLES=2000 makes a deep run.
 settings.register_profile(

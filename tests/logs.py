@@ -157,6 +157,26 @@ def as_text(state):
     return json.dumps(state, indent=2, sort_keys=True) + "\n"
 
 
+def save(folder, state):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "trainer_state.json").write_text(state if isinstance(state, str) else as_text(state))
+    return folder
+
+
+def grpo_sweep(folder):
+    """Four rates, five seeds and two checkpoints each. Run 7 collapses after its first checkpoint."""
+    for place in range(20):
+        rate = 1 + place % 4
+        task = noisy(lambda step, rate=rate: learning(step) * (1 + rate / 10), 0.05, seed=place)
+        task = after(300, noisy(lambda _: 0.02), task) if place == 7 else task
+        metrics = {"learning_rate": lambda step, rate=rate: cosine(step, 400, float(f"{rate}e-6"))}
+        for step in (200, 400):
+            save(
+                folder / f"run-{place}" / f"checkpoint-{step}", grpo_state(task, metrics=metrics, until=step)
+            )
+    return folder
+
+
 def load(content, beside=None, **arguments):
     """Read a state, text or bytes through a real file, with other files beside it."""
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,5 @@
 """From a run to its report: the one path that every command takes."""
 
-import os
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from runlore import story
 from runlore.config import checked_ignore, checked_options
 from runlore.forecast import Declined, forecast_loss
-from runlore.readers import load
+from runlore.readers import Loadable, load
 from runlore.recover import recover
 from runlore.report import Report
 from runlore.rules import check
@@ -16,7 +15,7 @@ from runlore.run import Run
 
 
 def explain(
-    source: str | os.PathLike[str] | Run,
+    source: Loadable | Run,
     *,
     ignore: Iterable[str] = (),
     options: Mapping[str, Mapping[str, float]] | None = None,
@@ -52,4 +51,6 @@ def explain(
             salvage=story.salvage(facts, findings),
             forecast=forecast,
             no_forecast=no_forecast,
+            eval_losses=tuple(facts.eval_loss_names),
+            scheduled_rates=facts.rates.future,
         )

@@ -1,13 +1,14 @@
 """What runlore concludes about a run, and its JSON form."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from runlore.run import Run
+from runlore.stats import Floats
 
 SCHEMA_VERSION = 1
 
@@ -43,7 +44,7 @@ class Disagreement:
 
 @dataclass(frozen=True)
 class Event:
-    """Something that happened at a step: `resume`, `skipped-step`, `schedule-change` or `crash`."""
+    """What happened at a step: `resume`, `skipped-step`, `schedule-change`, `crash` or `guard-*`."""
 
     kind: str
     step: int
@@ -71,6 +72,14 @@ class Finding:
 
     def reaches(self, severity: Severity) -> bool:
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)
+
+    @property
+    def sequel(self) -> str:
+        """What to say after the message, where there is room for one sentence."""
+        return f"It follows from {self.caused_by}." if self.caused_by else self.advice
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"rule": self.rule, **asdict(self)}
 
 
 @dataclass(frozen=True)
@@ -154,6 +163,25 @@ class Report:
     salvage: Salvage | None
     forecast: Forecast | None
     no_forecast: str | None
+    # For drawing: the loss of each held-out set, and the recovered schedule's rates at any steps.
+    eval_losses: tuple[str, ...]
+    scheduled_rates: Callable[[Floats], Floats | None]
+
+    @property
+    def severity(self) -> Severity | None:
+        """That of the gravest fault; None if there are only notes."""
+        return next((s for s in SEVERITIES[:0:-1] if any(f.severity == s for f in self.findings)), None)
+
+    def figure(self, *metrics: str) -> Any:
+        """A Plotly figure of these metrics, or of the main ones, with the findings shaded."""
+        from runlore.render.figure import figure
+
+        return figure(self, metrics)
+
+    def _repr_html_(self) -> str:
+        from runlore.render.notebook import report_html
+
+        return report_html(self)
 
     def __repr__(self) -> str:
         return f"<Report {self.run.source.path!r}: {self.verdict!r}>"
@@ -169,6 +197,8 @@ class Report:
                 "repairs": source.repairs,
                 "run": source.position[0],
                 "runs": source.position[1],
+                "name": source.name,
+                "merged": source.merged,
                 "unread": self.run.unread,
             },
             "run": {
@@ -183,7 +213,7 @@ class Report:
             "recipe": {name: asdict(setting) for name, setting in self.recipe.items()},
             "disagreements": [asdict(item) for item in self.disagreements],
             "events": [asdict(event) for event in self.events],
-            "findings": [{"rule": finding.rule, **asdict(finding)} for finding in self.findings],
+            "findings": [finding.to_dict() for finding in self.findings],
             "not_checked": [asdict(item) for item in self.not_checked],
             "salvage": self.salvage and asdict(self.salvage),
             "forecast": self.forecast and asdict(self.forecast),

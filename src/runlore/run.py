@@ -1,7 +1,7 @@
 """A run as its log records it: metrics held as columns, and the facts around them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -71,12 +71,18 @@ class Source:
     repairs: tuple[str, ...] = ()
     # Which of the runs in the file this is, and how many there are.
     position: tuple[int, int] = (1, 1)
+    # What a tracker calls the run.
+    name: str | None = None
+    # Other logs of the same run that added to this one.
+    merged: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class State:
     """What a log says outside its rows. None is "not stated"."""
 
+    # The top-level fields as they were written, without the history.
+    stated: Mapping[str, Any] = field(default_factory=dict)
     fields: frozenset[str] = frozenset()
     global_step: int | None = None
     max_steps: int | None = None
@@ -109,6 +115,28 @@ class Crash:
     line: str
 
 
+GUARD_ACTIONS = ("warning", "skip", "rollback", "lower-rate", "new-level", "stop")
+
+
+@dataclass(frozen=True)
+class Intervention:
+    """Something that a guard said or did at `step`, about the steps from `first_step` on."""
+
+    action: str
+    step: int
+    first_step: int
+    text: str
+    rule: str = ""
+    # What the learning rate was multiplied by.
+    factor: float = 1.0
+    # Of a warning: its finding's severity while that stands, and "note" once it has passed.
+    severity: str = "note"
+
+    @property
+    def steps(self) -> int:
+        return self.step - self.first_step + 1
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
     """A training run. `run["loss"]` is a metric's `Series`, empty if it was never logged."""
@@ -131,6 +159,7 @@ class Run:
     # Files beside the log that could not be read, each with the reason.
     unread: tuple[str, ...] = ()
     crash: Crash | None = None
+    interventions: tuple[Intervention, ...] = ()
 
     def __getitem__(self, name: str) -> Series:
         return self.metrics.get(name, NO_SERIES)
@@ -140,6 +169,24 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.source.path!r}: {self.records} records, {len(self.metrics)} metrics>"
+
+    def to_pandas(self) -> Any:
+        """A pandas frame with a row for each step and a column for each metric."""
+        from runlore.render.exports import to_pandas
+
+        return to_pandas(self)
+
+    def to_polars(self) -> Any:
+        """The same as a polars frame, where what was not logged is null."""
+        from runlore.render.exports import to_polars
+
+        return to_polars(self)
+
+    def figure(self, *metrics: str) -> Any:
+        """Short for `explain(run).figure(*metrics)`."""
+        from runlore.diagnose import explain
+
+        return explain(self).figure(*metrics)
 
     def first_of(self, *names: str) -> str:
         """The first of these metrics that was logged, or else the first name."""
@@ -155,3 +202,11 @@ class Run:
     def unit(self) -> str:
         """What to call a position in this log."""
         return "step" if self.has_steps else "row"
+
+
+def numbered(runs: list[Run]) -> list[Run]:
+    """Each with its place among these."""
+    return [
+        replace(run, source=replace(run.source, position=(place, len(runs))))
+        for place, run in enumerate(runs, 1)
+    ]

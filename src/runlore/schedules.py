@@ -8,6 +8,8 @@ import numpy as np
 from runlore.stats import Floats
 
 DEEPSPEED_KINDS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
+# These follow evaluations instead of a formula.
+REACTIVE_KINDS = ("reduce_lr_on_plateau", "greedy")
 ENDLESS_KINDS = ("constant", "inverse_sqrt", "WarmupLR")
 # These count the step in progress as done, so their decay runs one step ahead.
 _EAGER_KINDS = ("cosine_warmup_with_min_lr", "WarmupCosineLR")

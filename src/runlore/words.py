@@ -40,7 +40,8 @@ def count(amount: int, noun: str) -> str:
 def duration(seconds: float) -> str:
     for limit, unit, name in ((120, 1, "second"), (7200, 60, "minute"), (345_600, 3600, "hour")):
         if seconds < limit:
-            return f"{number(seconds / unit, 2)} {name}s"
+            amount = number(seconds / unit, 2)
+            return f"{amount} {name}{'s' * (amount != '1')}"
     return f"{number(seconds / 86_400, 2)} days"
 
 
@@ -64,6 +65,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNPRINTABLE else c for c in text)
+
+
+def encodable(text: str) -> str:
+    """With the bytes of a file's name that are not text spelt out."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runlore import RunloreError, readers
-from runlore.readers import decode, trainer_state
+from runlore import RunloreError
+from runlore.readers import decode, sources, trainer_state, trees
 
 from logs import as_text, closed, explain, load, make_state, outcome_of_damage
 
@@ -151,7 +151,7 @@ def test_size_limits(monkeypatch):
     monkeypatch.setattr(decode, "MAX_DECOMPRESSED_BYTES", 1000)
     with pytest.raises(RunloreError, match="unpacks to more"):
         load(gzip.compress(TEXT.encode()))
-    monkeypatch.setattr(readers, "MAX_BYTES", 1000)
+    monkeypatch.setattr(trees, "MAX_BYTES", 1000)
     with pytest.raises(RunloreError, match="larger than the limit"):
         load(TEXT)
 
@@ -168,3 +168,28 @@ def test_size_limits(monkeypatch):
 )
 def test_damage_gives_a_report_or_a_clear_error(edits):
     assert outcome_of_damage(TEXT.encode(), edits)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text,
+        lambda text: text[:-5000],
+        lambda text: text[:3000] + "\0" * 9 + text[3000:],
+        lambda text: text[:-3000] + "\0" * 3000,
+        lambda text: text.replace('"step": 200', '"step": 200 oops'),
+        lambda text: text.replace('"max_steps"', '"\u00e9": 1, "max_steps"'),
+    ],
+)
+def test_a_long_state_is_streamed_to_the_same_result(monkeypatch, spoil):
+    def outcome():
+        try:
+            report = explain(spoil(as_text(closed(make_state(every=1))))).to_dict()
+        except RunloreError as error:
+            return str(error).partition(": ")[2]
+        return report | {"source": report["source"]["repairs"]}
+
+    whole = outcome()
+    monkeypatch.setattr(sources, "_LONG_FILE", 0)
+    monkeypatch.setattr(trainer_state, "_SLICE", 1024)
+    assert outcome() == whole

@@ -9,7 +9,8 @@ import time
 import pytest
 import torch
 
-from runlore.train.output import checkpoints, read_seal
+from runlore.readers.folders import checkpoints_in
+from runlore.train.output import read_seal
 
 from logs import cosine
 from training import SMALL, WORLD, flags, rows, said, train
@@ -76,7 +77,7 @@ def test_a_resume_after_a_signal_reaches_the_same_losses(number, status, saved, 
         launch("pretrain", tmp_path, "--data", text, *flags(MASKED), SIGNAL_AT=f"18 {int(number)}")
     )
     assert statuses == [status], outputs
-    step, newest = checkpoints(tmp_path)[-1]
+    step, newest = checkpoints_in(tmp_path)[-1]
     assert step == saved and read_seal(newest)
     if number == signal.SIGKILL:
         (newest / "optimizer.pt").write_bytes(b"cut short")
@@ -139,7 +140,7 @@ def test_a_folder_is_overwritten_only_when_asked(tmp_path, text):
     )
     assert rows(tmp_path) == before
     train("pretrain", tmp_path, "--data", text, "--overwrite", settings=SMALL | {"recipe.max_steps": 2})
-    assert ([step for step, _ in checkpoints(tmp_path)], (tmp_path / "notes.txt").read_text()) == (
+    assert ([step for step, _ in checkpoints_in(tmp_path)], (tmp_path / "notes.txt").read_text()) == (
         [1, 2],
         "mine",
     )

@@ -126,7 +126,7 @@ def test_a_log_of_another_objective_is_refused(tmp_path):
 
 
 def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules["runlore.cli.train"], "find_spec", lambda name: name != "trl")
+    monkeypatch.setattr("runlore.extras.find_spec", lambda name: name != "trl")
     assert "needs trl" in said(train("sft", tmp_path, "--preset", "tiny", status=2))
 
 

@@ -2,16 +2,24 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from runlore.cli.compare import compare, report
+from runlore.cli.completion import completion
 from runlore.cli.explain import demo, explain
+from runlore.cli.export import export
 from runlore.cli.recipe import recipe
 from runlore.cli.rules import rules
+from runlore.cli.scan import scan
 from runlore.cli.train import train
+from runlore.cli.watch import watch
 from runlore.errors import RunloreError
 from runlore.words import printable, suggestion
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 
 class _BadInput(click.ClickException):
@@ -22,18 +30,21 @@ class _Commands(click.Group):
     """Makes `explain` the default command, and turns bad input into one line and exit status 2."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if (
-            args
-            and args[0] not in (*self.commands, "-h", "--help", "--version")
-            and not ctx.resilient_parsing
-        ):
-            misspelt = (
-                args[0].isalpha() and not Path(args[0][:200]).exists() and suggestion(args[0], self.commands)
-            )
-            if misspelt:
+        if args and args[0] not in (*self.commands, "-h", "--help", "--version"):
+            is_word = args[0].isalpha() and not ctx.resilient_parsing and not Path(args[0][:200]).exists()
+            if misspelt := is_word and suggestion(args[0], self.commands):
                 raise _BadInput(f"{args[0]}: no such file or command.{misspelt}")
             args = ["explain", *args]
         return super().parse_args(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        from click.shell_completion import CompletionItem
+
+        # What no command begins with is the start of a path.
+        return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -44,7 +55,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[explain, recipe, rules, train, demo],
+    commands=[explain, recipe, report, compare, watch, scan, export, train, rules, demo, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="runlore")

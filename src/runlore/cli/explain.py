@@ -1,13 +1,21 @@
 """`runlore explain` and `runlore demo`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from runlore.cli.shared import run_option, screen, show
+from runlore.cli.shared import (
+    exit_if_reached,
+    fail_on_option,
+    format_option,
+    rule_config,
+    rule_options,
+    run_option,
+    screen,
+    show,
+)
 
 if TYPE_CHECKING:
     from runlore.report import Severity
@@ -17,18 +25,9 @@ _EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @click.command(short_help="Tell a run's story, recipe and findings.")
 @click.argument("path", type=click.Path(allow_dash=True, readable=False))
-@click.option(
-    "--format", "form", type=click.Choice(["text", "json", "markdown"]), default="text", show_default=True
-)
-@click.option(
-    "--fail-on",
-    type=click.Choice(["note", "warning", "error"]),
-    help="Exit with status 1 if a finding is this grave or worse.",
-)
-@click.option(
-    "--ignore", multiple=True, metavar="RULE", help="Leave a rule out. Repeat it, or join names with commas."
-)
-@click.option("--set", "settings", multiple=True, metavar="RULE.OPTION=N", help="Change a rule's threshold.")
+@format_option
+@fail_on_option
+@rule_options
 @run_option
 @click.option(
     "-v", "--verbose", is_flag=True, help="Show the whole recipe, and each rule that was not checked."
@@ -44,7 +43,7 @@ def explain(
 ) -> None:
     """Tell a run's story, its recipe, and what is wrong with it.
 
-    PATH is a trainer_state.json or saved console output, a checkpoint folder, an output folder, or - for
+    PATH is a log of any format, a checkpoint folder, an output folder, hf://owner/model, or - for
     standard input. Rules are also configured by [tool.runlore] in the nearest pyproject.toml.
 
     \b
@@ -54,11 +53,10 @@ def explain(
       runlore outputs/my-run --fail-on warning --ignore warmup-too-long
     """
     from runlore import diagnose
-    from runlore.config import find_config, with_flags
     from runlore.readers import load
     from runlore.render.terminal import report_text
 
-    config = with_flags(find_config(Path.cwd()), ignore, settings)
+    config = rule_config(ignore, settings)
     report = diagnose.explain(load(path, run=position), ignore=config.ignore, options=config.options)
     if form == "json":
         show(json.dumps(report.to_dict(), indent=2, allow_nan=False))
@@ -68,8 +66,7 @@ def explain(
         show(report_markdown(report, verbose=verbose, unicode=screen().unicode))
     else:
         show(report_text(report, screen(), verbose=verbose))
-    if fail_on and any(finding.reaches(fail_on) for finding in report.findings):
-        sys.exit(1)
+    exit_if_reached(report.findings, fail_on)
 
 
 @click.command(short_help="Explain a log that comes with runlore.")

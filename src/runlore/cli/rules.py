@@ -2,11 +2,11 @@
 
 import click
 
-from runlore.cli.shared import screen, show
+from runlore.cli.shared import complete_rule, screen, show
 
 
 @click.command(short_help="List the rules, or explain one.")
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=complete_rule)
 def rules(name: str | None) -> None:
     """List the rules, or explain the one named.
 

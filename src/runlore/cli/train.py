@@ -2,17 +2,18 @@
 
 import os
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from runlore.cli.shared import screen, show
+from runlore.cli.shared import exit_if_reached, fail_on_option, screen, show
 from runlore.errors import RunloreError
-from runlore.words import listing, number
+from runlore.extras import require
+from runlore.words import number
 
 if TYPE_CHECKING:
+    from runlore.report import Severity
     from runlore.train.frame import Outcome
 
 _EXTRA = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "pydantic", "gymnasium", "PIL")
@@ -52,7 +53,15 @@ _EXIT_STATUS_OF_SIGNALS = 128
 )
 @click.option("--resume", is_flag=True, help="Go on from the last whole checkpoint in the output folder.")
 @click.option("--overwrite", is_flag=True, help="Replace the run that is in the output folder.")
-def train(output_dir: Path, stop_after: int | None, resume: bool, overwrite: bool, **asked: Any) -> None:
+@fail_on_option
+def train(
+    output_dir: Path,
+    stop_after: int | None,
+    resume: bool,
+    overwrite: bool,
+    fail_on: "Severity | None",
+    **asked: Any,
+) -> None:
     """Pre-train, fine-tune, run PPO or GRPO, or train a world-action model.
 
     Settings come from the preset, then the configuration, then the log, then the other flags.
@@ -64,10 +73,7 @@ def train(output_dir: Path, stop_after: int | None, resume: bool, overwrite: boo
           --data chats.jsonl --set model.lora.r=8 --output-dir out
       runlore train pretrain --config mine.yaml --like bad-run --fix --output-dir out
     """
-    if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise RunloreError(
-            f"training needs {listing(missing, 9)}. In runlore's folder, run: pip install '.[train]'"
-        )
+    require("training", "train", *_EXTRA)
     from runlore.train.plan import is_finished, plan
     from runlore.train.settings import Request
 
@@ -83,15 +89,16 @@ def train(output_dir: Path, stop_after: int | None, resume: bool, overwrite: boo
         )
     except OSError as error:
         raise RunloreError(f"{error.filename or output_dir}: {error.strerror or error}") from None
-    if outcome.step < outcome.planned_steps:
+    if outcome.step < outcome.planned_steps and not outcome.ruined:
+        is_saved = (output_dir / f"checkpoint-{outcome.step}").exists()
+        saved = "with a checkpoint" if is_saved else "without a checkpoint"
         _say(
-            f"Stopped at step {outcome.step:,} of {outcome.planned_steps:,}, with a checkpoint. "
-            "Add --resume to go on."
+            f"Stopped at step {outcome.step:,} of {outcome.planned_steps:,}, {saved}. Add --resume to go on."
         )
     if outcome.signal:
         sys.exit(_EXIT_STATUS_OF_SIGNALS + outcome.signal)
     if _is_main_process():
-        _report(outcome, output_dir)
+        _report(outcome, output_dir, fail_on)
 
 
 def _is_main_process() -> bool:
@@ -103,7 +110,7 @@ def _say(text: str) -> None:
         click.echo("\n".join(screen().wrap(text, "", "  ")), err=True)
 
 
-def _report(outcome: "Outcome", folder: Path) -> None:
+def _report(outcome: "Outcome", folder: Path, fail_on: "Severity | None") -> None:
     from runlore.diagnose import explain
     from runlore.render.terminal import report_text
 
@@ -128,8 +135,6 @@ def _report(outcome: "Outcome", folder: Path) -> None:
             )
         )
     # A stop that was asked for is no fault.
-    show(
-        report_text(
-            explain(folder, ignore=["run-ended-early"] * (outcome.step < outcome.planned_steps)), screen()
-        )
-    )
+    report = explain(folder, ignore=["run-ended-early"] * (outcome.step < outcome.planned_steps))
+    show(report_text(report, screen()))
+    exit_if_reached(report.findings, fail_on)

@@ -1,102 +1,137 @@
 """Turns whatever a user has into a `Run`. The format is told from the content."""
 
 import os
-import stat
 import sys
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, Protocol
 
 from runlore.errors import RunloreError
 from runlore.readers import folders
-from runlore.readers.arguments import read_beside
-from runlore.readers.decode import read_stream, to_utf8, too_large
-from runlore.readers.limits import MAX_BYTES
-from runlore.readers.no_log import is_web_page, not_a_log
-from runlore.readers.trainer_state import looks_like_state, read_state
+from runlore.readers.decode import read_stream
+from runlore.readers.folders import RunFolder, Search
+from runlore.readers.formats import read_bytes
+from runlore.readers.sources import read_file, read_run_folder, with_surroundings
+from runlore.readers.trainer_state import read_fields
+from runlore.readers.trees import Disk, Refusal, Tree, cause_of
 from runlore.run import Run
-from runlore.words import count, printable
+from runlore.words import count, listing, printable
+
+_MOST_LOOSE_FILES = 200
 
 
-def load(path: str | os.PathLike[str], *, run: int | None = None) -> Run:
-    """Read a log file, a checkpoint folder, an output folder, or "-" for standard input.
+class _HasHistory(Protocol):
+    @property
+    def log_history(self) -> list[dict[str, Any]]: ...
 
-    `run` picks one of several runs in a console log, counting from 1; the default is the last.
+
+Loadable = str | os.PathLike[str] | _HasHistory | list[dict[str, Any]] | dict[str, Any]
+
+
+def load(path: Loadable, *, run: int | None = None) -> Run:
+    """Read a log file, a checkpoint folder, an output folder, `hf://owner/model`, or "-" for standard input.
+
+    It also takes a live `trainer.state`, or its `log_history`.
+    `run` picks one of several runs in a file, counting from 1; the default is the last.
     Raises `RunloreError`, naming the cause, for anything that is no log.
     """
     if not isinstance(path, str | os.PathLike):
-        raise RunloreError(f"expected the path of a log, not a {type(path).__name__}")
+        return _from_memory(path)
     name = os.fspath(path)
+    with naming(name):
+        runs = read_path(*locate(name))
+        if run is not None and not 1 <= run <= len(runs):
+            raise RunloreError(f"there is no run {run}: it holds {count(len(runs), 'run')}")
+        return runs[(run or 0) - 1]
+
+
+def _from_memory(state: object) -> Run:
+    if isinstance(state, list):
+        if state and not any(isinstance(row, dict) for row in state):
+            raise RunloreError("expected a log_history, which is a list of dicts")
+        return read_fields({"log_history": state}, "log_history")
+    fields = state if isinstance(state, dict) else getattr(state, "__dict__", {})
+    if not isinstance(fields.get("log_history"), list):
+        raise RunloreError(
+            f"expected the path of a log, a trainer's state or its log_history, not a {type(state).__name__}"
+        )
+    return read_fields(dict(fields), "trainer.state")
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Puts the input's name before the cause of any error."""
     try:
-        if name == "-":
-            return _read(read_stream(sys.stdin.buffer), name, run)
-        if not name or "\0" in name:
-            raise RunloreError("that is not a path")
-        if "://" in name and not Path(name).exists():
-            raise RunloreError("runlore reads local files only; download it first")
-        return _read_folder(Path(name), run) if Path(name).is_dir() else _read_file(Path(name), run)
-    except (RunloreError, OSError) as error:
-        cause = (error.strerror or "unreadable").lower() if isinstance(error, OSError) else error
-        raise RunloreError(printable(f"{'standard input' if name == '-' else name}: {cause}")) from None
+        yield
+    except (RunloreError, Refusal, OSError) as error:
+        raise RunloreError(
+            printable(f"{'standard input' if name == '-' else name}: {cause_of(error)}")
+        ) from None
 
 
-def _read(data: bytes, name: str, position: int | None) -> Run:
-    repairs: list[str] = []
-    data = to_utf8(data, repairs)
-    if is_web_page(data):
-        raise not_a_log(data)
-    if looks_like_state(data):
-        runs = [read_state(data, name, repairs)]
-    else:
-        from runlore.readers.console import read_console
+def locate(name: str) -> tuple[Tree, str]:
+    """The tree that a path is in, and the path as that tree spells it."""
+    if not name or "\0" in name:
+        raise RunloreError("that is not a path")
+    if name.startswith("hf://"):
+        from runlore.readers.hub import Hub
 
-        runs = read_console(data, name, repairs)
-    if not runs:
-        raise not_a_log(data)
-    if position is not None and not 1 <= position <= len(runs):
-        raise RunloreError(f"there is no run {position}: it holds {count(len(runs), 'run')}")
-    return runs[(position or 0) - 1]
+        return Hub(name), name.rstrip("/")
+    if "://" in name and not Path(name).exists():
+        raise RunloreError("runlore reads local files and hf:// repositories; download it first")
+    return Disk(), name if name == "-" else str(Path(name))
 
 
-def _read_file(path: Path, position: int | None) -> Run:
-    with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        if status.st_size > MAX_BYTES:
-            raise too_large()
-        regular = stat.S_ISREG(status.st_mode)
-        run = _read(file.read() if regular else read_stream(file), str(path), position)
-    if not regular or run.source.format != "trainer_state":
-        return run
-    given, unread = read_beside(list(dict.fromkeys([path.absolute().parent, folders.output_folder(path)])))
-    return replace(run, given=given, unread=unread, checkpoints=folders.saved_checkpoints(path))
+def read_path(tree: Tree, path: str) -> list[Run]:
+    """The runs in one file, or the one run in a folder."""
+    if path == "-":
+        return read_bytes(read_stream(sys.stdin.buffer), path)
+    if tree.is_folder(path):
+        return _read_folder(tree, path)
+    if isinstance(tree, Disk) and Path(path).exists() and not Path(path).is_file():
+        return read_bytes(tree.read(path), path)
+    *earlier, last = read_file(tree, path)
+    is_own_log = last.source.format == "trainer_state" or folders.name_of(path) in folders.OWN_LOGS
+    return [*earlier, with_surroundings(tree, last, _folder_around(tree, path)) if is_own_log else last]
 
 
-def _read_folder(folder: Path, position: int | None) -> Run:
-    """The fullest state: the top one may be stale, and the newest checkpoint's half-written."""
-    best: Run | None = None
-    unread, cut = [], []
-    for path in folders.states_of_one_run(folder):
-        step = folders.checkpoint_step(path.parent)
-        if best and step is not None and _fullness(best)[:2] >= (step, True):
-            break
-        try:
-            run = _read_file(path, position)
-        except (RunloreError, OSError) as error:
-            unread.append(
-                f"{path.relative_to(folder)}: {error.strerror if isinstance(error, OSError) else error}"
-            )
-            continue
-        if "truncated" in run.source.repairs:
-            cut.append(run.source.path)
-        best = max(best or run, run, key=_fullness)
-    if best is None:
-        raise RunloreError(unread[0])
-    unread += [
-        f"{Path(path).relative_to(folder)}: it is cut short" for path in cut if path != best.source.path
-    ]
-    return replace(best, unread=(*unread, *best.unread))
+def _folder_around(tree: Tree, log: str) -> RunFolder:
+    """The output folder that a log lies in, perhaps by way of a checkpoint."""
+    home = folders.parent_of(log if "://" in log else str(Path(log).absolute()))
+    return Search(tree).alone(
+        folders.parent_of(home) if folders.is_checkpoint(folders.name_of(home)) else home
+    )
 
 
-def _fullness(run: Run) -> tuple[int, bool, int]:
-    whole = "truncated" not in run.source.repairs
-    logged = max((int(series.steps[-1]) for series in run.metrics.values()), default=0)
-    return run.last_step if whole else logged, whole, run.records
+def _read_folder(tree: Tree, folder: str) -> list[Run]:
+    name = folders.name_of(folder if "://" in folder else str(Path(folder).absolute()))
+    if folders.is_checkpoint(name) and (states := Search(tree).alone(folder).states):
+        return read_path(tree, states[0][0])
+    found = list(Search(tree).runs(folder))
+    own = [run for run in found if run.path == folder and (run.is_output_folder or run.error)]
+    found = own or [run for run in found if not run.error]
+    if len(found) == 1:
+        return read_run_folder(tree, found[0])
+    paths = sorted(run.files[0] if run.path == folder else run.path for run in found) or list(
+        loose_logs(tree, folder)
+    )
+    if len(paths) == 1:
+        return read_path(tree, paths[0])
+    if paths:
+        raise RunloreError(
+            f"it holds {count(len(paths), 'run')}: {listing(paths, 20)}. "
+            f"Name one, as in: runlore {paths[0]}; or rank them all: runlore compare {folder}"
+        )
+    raise RunloreError(
+        "no trainer_state.json or other log in this folder or below it. The Trainer writes one into each "
+        "checkpoint, and into the output folder on trainer.save_state(); a saved console log works too"
+    )
+
+
+def loose_logs(tree: Tree, folder: str) -> Iterator[str]:
+    """The files of a folder that turn out to be logs. Only local ones are tried, since each must be read."""
+    for path in folders.loose_files(tree, folder)[:_MOST_LOOSE_FILES] if isinstance(tree, Disk) else ():
+        with suppress(RunloreError, OSError):
+            read_file(tree, path)
+            yield path

@@ -5,14 +5,15 @@ Only the fields named here are ever taken, since the arguments can hold an acces
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import jiter
 
 from runlore.errors import RunloreError
 from runlore.readers.limits import MAX_SIDE_FILE_BYTES, mebibytes
+from runlore.readers.trees import Tree, cause_of
 from runlore.run import Given
 
 _COUNTS = (
@@ -40,31 +41,51 @@ _CARD_NAMES = {
 }
 
 
-def read_beside(folders: Sequence[Path]) -> tuple[dict[str, Given], tuple[str, ...]]:
-    """The stated settings, the nearest and most exact file first, and the files that were unreadable."""
+# Also the intervals, which a tracker's record of the arguments gives in place of a state.
+STATED_NAMES = {
+    *_COUNTS,
+    *_REALS,
+    *_FLAGS,
+    *_NAMES,
+    "lr_scheduler_kwargs",
+    "logging_steps",
+    "eval_steps",
+    "save_steps",
+}
+
+
+def read_beside(tree: Tree, paths: Sequence[str]) -> tuple[dict[str, Given], tuple[str, ...]]:
+    """The settings in these files, where the most exact kind wins, and the files that were unreadable."""
     given: dict[str, Given] = {}
     unread = []
-    for name, read in _READERS.items():
-        for path in (folder / name for folder in folders):
+    for name, read in SIDE_FILES.items():
+        for path in (path for path in paths if path.replace("\\", "/").rpartition("/")[2] == name):
             try:
-                if not path.is_file():
-                    continue
-                settings = _wanted(read(_small_file(path)))
+                given = joined(given, given_by(read(_small_file(tree, path)), name))
+                break
             except (RunloreError, OSError) as error:
-                unread.append(f"{name}: {error.strerror if isinstance(error, OSError) else error}")
-                continue
-            # One warmup is enough: a second file's ratio must not join the first one's steps.
-            if given.keys() & {"warmup_steps", "warmup_ratio"}:
-                settings = {key: value for key, value in settings.items() if not key.startswith("warmup_")}
-            given = {key: Given(value, name) for key, value in settings.items()} | given
-            break
+                unread.append(f"{name}: {cause_of(error)}")
     return given, tuple(dict.fromkeys(unread))
 
 
-def _small_file(path: Path) -> bytes:
-    if path.stat().st_size > MAX_SIDE_FILE_BYTES:
+def joined(first: Mapping[str, Given], second: Mapping[str, Given]) -> dict[str, Given]:
+    # One warmup is enough: a second file's ratio must not join the first one's steps.
+    has_warmup = first.keys() & {"warmup_steps", "warmup_ratio"}
+    return {name: v for name, v in second.items() if not (has_warmup and name.startswith("warmup_"))} | dict(
+        first
+    )
+
+
+def given_by(fields: Mapping[str, Any], source: str) -> dict[str, Given]:
+    """The wanted settings among a run's arguments."""
+    plain = {name: value.value if isinstance(value, Enum) else value for name, value in fields.items()}
+    return {name: Given(value, source) for name, value in _wanted(plain).items()}
+
+
+def _small_file(tree: Tree, path: str) -> bytes:
+    if tree.stamp(path).size > MAX_SIDE_FILE_BYTES:
         raise RunloreError(f"it is larger than the limit of {mebibytes(MAX_SIDE_FILE_BYTES)}")
-    data = path.read_bytes()
+    data = tree.read(path)
     if data.startswith(b"version https://git-lfs"):
         raise RunloreError("it is a Git LFS pointer")
     return data.removeprefix(b"\xef\xbb\xbf")
@@ -84,7 +105,7 @@ def _pickled(data: bytes) -> dict[str, Any]:
     return fields
 
 
-def _json(data: bytes) -> dict[str, Any]:
+def json_fields(data: bytes) -> dict[str, Any]:
     try:
         fields = jiter.from_json(data)
     except ValueError as error:
@@ -106,7 +127,9 @@ def _model_card(data: bytes) -> dict[str, Any]:
 def _wanted(fields: dict[str, Any]) -> dict[str, Any]:
     settings = {name: fields[name] for name in _REALS if _is_real(fields.get(name)) and fields[name] >= 0}
     settings |= {
-        name: int(fields[name]) for name in _COUNTS if _is_real(fields.get(name)) and fields[name] >= 1
+        name: int(fields[name])
+        for name in _COUNTS
+        if _is_real(fields.get(name)) and fields[name] >= (name != "seed")
     }
     settings |= {name: fields[name] for name in _FLAGS if isinstance(fields.get(name), bool)}
     settings |= {name: fields[name] for name in _NAMES if _is_name(fields.get(name))}
@@ -127,9 +150,9 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str) and re.fullmatch(r"[\w./@-]{1,80}", value) is not None
 
 
-_READERS: dict[str, Callable[[bytes], dict[str, Any]]] = {
+SIDE_FILES: dict[str, Callable[[bytes], dict[str, Any]]] = {
     "training_args.bin": _pickled,
-    "args.json": _json,
-    "training_args.json": _json,
+    "args.json": json_fields,
+    "training_args.json": json_fields,
     "README.md": _model_card,
 }

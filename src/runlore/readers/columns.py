@@ -1,46 +1,30 @@
-"""Rows in, one array per metric out. Metric names are normalised here and nowhere else."""
+"""Rows in, one array per metric out. Every reader ends here."""
 
 import math
 import re
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from runlore.errors import RunloreError
-from runlore.readers.limits import MAX_METRICS, MAX_STEP
-from runlore.run import Series
+from runlore.readers.limits import MAX_STEP, check_metric_count
+from runlore.readers.names import SPELLINGS
+from runlore.run import Run, Series, Source, State
 from runlore.stats import Flags, Floats, Ints
 
-# Usual name first; another is renamed to it only where the usual one is absent.
-_SPELLINGS = {
-    "step": ("global_step", "current_steps"),
-    "learning_rate": ("lr", "ppo/learning_rate"),
-    "mean_token_accuracy": ("token_acc",),
-    "eval_mean_token_accuracy": ("eval_token_acc",),
-    "completions/mean_length": ("completion_length",),
-}
 _DURATIONS = ("elapsed_time", "remaining_time")
 _UNIT_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 # `train_runtime` alone is no summary: transformers can add it to every training row.
 _SUMMARY_MARKS = ("train_samples_per_second", "train_steps_per_second", "train_loss")
-_TRAINING_MARKS = ("loss", "learning_rate", "reward", "objective/kl")
+SUMMARY_NAMES = (*_SUMMARY_MARKS, "train_runtime", "total_flos")
+TRAINING_MARKS = ("loss", "learning_rate", "reward", "objective/kl")
 
 _Column = tuple[Ints, Floats]
-
-
-@dataclass(frozen=True)
-class Table:
-    metrics: dict[str, Series]
-    summaries: tuple[dict[str, float], ...]
-    records: int
-    has_steps: bool
-    restarts: tuple[int, ...]
-    repairs: tuple[str, ...]
 
 
 class Columns:
@@ -78,15 +62,15 @@ class Columns:
             table = np.array(flat).reshape(len(rows), len(names))
             for index, name in enumerate(names):
                 self._parts[name].append((places, table[:, index].copy()))
-        if len(self._parts) > MAX_METRICS:
-            raise RunloreError(f"it has more than the limit of {MAX_METRICS:,} metric names")
+        check_metric_count(len(self._parts))
 
-    def finish(self) -> Table:
+    def as_run(self, source: Source, state: State) -> Run:
         columns = self._joined()
-        for name, others in _SPELLINGS.items():
+        for name, others in SPELLINGS.items():
             if name not in columns and (other := next((o for o in others if o in columns), None)):
                 columns[name] = columns.pop(other)
-        training = self._rows_with(columns, _TRAINING_MARKS)
+        columns = _without_padding(columns, self._rows)
+        training = self._rows_with(columns, TRAINING_MARKS)
         closing = self._rows_with(columns, (*_SUMMARY_MARKS, "train_runtime")) & ~training
         closing &= self._rows_with(columns, _SUMMARY_MARKS) | ~self._rows_with(columns, ("eval_runtime",))
         if (training & (evaluating := self._rows_with(columns, ("eval_loss",)))).any():
@@ -97,7 +81,10 @@ class Columns:
         summaries = tuple(_row(columns, place, steps) for place in np.flatnonzero(closing & live)[-100:])
         metrics = _as_series(columns, steps, live & ~closing)
         repairs = ("stray-entries",) * self._strays + ("superseded-rows",) * bool(restarts)
-        return Table(metrics, summaries, self._rows, has_steps, restarts, repairs)
+        source = replace(source, repairs=tuple(dict.fromkeys([*source.repairs, *repairs])))
+        if not has_steps:
+            state = State(fields=state.fields, epoch=state.epoch, num_train_epochs=state.num_train_epochs)
+        return Run(source, metrics, self._rows, state, summaries, has_steps, restarts=restarts)
 
     def _joined(self) -> dict[str, _Column]:
         columns, everywhere = {}, np.arange(self._rows)
@@ -132,13 +119,32 @@ class Columns:
         return np.cumsum(counted), False
 
 
+def _without_padding(columns: dict[str, _Column], rows: int) -> dict[str, _Column]:
+    """A frame gives each row every name, with NaN for the names of the other kinds of row."""
+    rate = columns.get("learning_rate", (None, np.empty(0)))[1]
+    # A rate is never really NaN.
+    if (
+        len(rate) < rows
+        or not np.isnan(rate).any()
+        or any(len(values) < rows for _, values in columns.values())
+    ):
+        return columns
+    kinds = {name: "evaluation" if name.startswith("eval_") else name in SUMMARY_NAMES for name in columns}
+    kept = {kind: np.zeros(rows, bool) for kind in kinds.values()}
+    for name, (_, values) in columns.items():
+        kept[kinds[name]] |= ~np.isnan(values) & (bool(kinds[name]) or name in TRAINING_MARKS)
+    real = {name: kept[kinds[name]] | ~np.isnan(values) for name, (_, values) in columns.items()}
+    return {name: (places[real[name]], values[real[name]]) for name, (places, values) in columns.items()}
+
+
 def _as_number(name: str, value: Any) -> float | None:
     """The number that a cell holds, however it is spelt. None for text, nulls and structures."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, str) and name in _DURATIONS:
         return parse_duration(value)
-    if not isinstance(value, int | float | str):
+    # numpy's and torch's scalars come with a live history.
+    if not isinstance(value, int | float | str) and getattr(value, "shape", None) != ():
         return None
     try:
         return float(value)
@@ -179,7 +185,7 @@ def _final_timeline(steps: Ints, training: Flags) -> tuple[Flags, tuple[int, ...
 
 def _row(columns: dict[str, _Column], place: int, steps: Ints) -> dict[str, float]:
     row = {"step": float(steps[place])}
-    for name in columns.keys() & {*_SUMMARY_MARKS, "train_runtime", "epoch"}:
+    for name in columns.keys() & {*SUMMARY_NAMES, "epoch"}:
         places, values = columns[name]
         index = places.searchsorted(place)
         if index < len(places) and places[index] == place and math.isfinite(values[index]):

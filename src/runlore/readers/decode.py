@@ -19,13 +19,12 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _BINARY = {
-    b"PK\x03\x04": "a zip archive (a training_args.bin or a weights file is one)",
+    b"PK\x03\x04": "a zip archive (a weights file or training_args.bin is one; save a workbook as CSV)",
     b"\x80": "a pickle, which runlore never loads",
     b"\x89PNG": "a picture",
     b"\xff\xd8\xff": "a picture",
     b"%PDF": "a PDF",
     b"PAR1": "a Parquet table",
-    b"SQLite format": "an SQLite database",
     b"BZh9": "bzip2-compressed; unpack it first",
     b"\xfd7zXZ": "xz-compressed; unpack it first",
     b"\x28\xb5\x2f\xfd": "zstd-compressed; unpack it first",
@@ -51,9 +50,7 @@ def read_stream(stream: IO[bytes]) -> bytes:
 
 
 def to_utf8(data: bytes, repairs: list[str]) -> bytes:
-    """UTF-8 without compression, byte-order mark or typographic quotes. Adds to `repairs`."""
-    if data.startswith(_GZIP):
-        data = _gunzip(data, repairs)
+    """UTF-8 without a byte-order mark or typographic quotes. Adds to `repairs`."""
     for magic, what in _BINARY.items():
         if data.startswith(magic):
             raise RunloreError(f"not a training log: it is {what}")
@@ -73,7 +70,9 @@ def to_utf8(data: bytes, repairs: list[str]) -> bytes:
     return data
 
 
-def _gunzip(data: bytes, repairs: list[str]) -> bytes:
+def gunzipped(data: bytes, repairs: list[str]) -> bytes:
+    if not data.startswith(_GZIP):
+        return data
     repairs.append("gzip")
     # Measured first and kept second, so that a bomb costs no memory.
     size = 0

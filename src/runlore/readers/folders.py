@@ -1,82 +1,187 @@
-"""Finds the trainer states under a folder, and the checkpoints that were really saved."""
+"""Finds the runs under a folder: for each, its logs, the files beside them and its checkpoints."""
 
-import os
+import math
 import re
-from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runlore.errors import RunloreError
+from runlore.readers.arguments import SIDE_FILES
 from runlore.readers.limits import MAX_FOLDER_DEPTH, MAX_FOLDERS
-from runlore.words import count, listing
+from runlore.readers.trees import Entry, Tree, cause_of
 
-_STATE_NAMES = ("trainer_state.json", "trainer_state.json.gz")
-_CHECKPOINT = re.compile(r"(?:tmp-)?checkpoint-(\d{1,15})")
+STATE_NAMES = ("trainer_state.json", "trainer_state.json.gz")
+# Logs that lie in the output folder itself, and logs that a tracker keeps somewhere.
+OWN_LOGS = ("trainer_log.jsonl", "logging.jsonl")
+_TRACKED = re.compile(r"events\.out\.tfevents\..*|run-.*\.wandb|metrics\.csv|mlflow\.db")
+_TRACKER_FOLDERS = ("runs", "logs", "tensorboard", "wandb", "mlruns", "trackio")
+# The Trainer gives each launch a folder of events named for its date and host.
+_LAUNCH = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")
+_CHECKPOINT = re.compile(r"(?:tmp-|ruined-(?:\d+-)?)?checkpoint-(\d{1,15})")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".ckpt")
+_LOOSE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".log", ".out", ".txt", ".gz", ".db")
+_MOST_METRIC_LEVELS = 6
 
 
-def checkpoint_step(folder: Path) -> int | None:
-    found = _CHECKPOINT.fullmatch(folder.name)
+@dataclass
+class RunFolder:
+    path: str
+    # The top state first, then the checkpoints', newest first; each with its checkpoint's step.
+    states: list[tuple[str, int | None]] = field(default_factory=list)
+    logs: list[str] = field(default_factory=list)
+    # For each run of an MLflow file store: its folder, and the files of its metrics and parameters.
+    stores: list[tuple[str, list[str]]] = field(default_factory=list)
+    side_files: list[str] = field(default_factory=list)
+    # The steps of the checkpoints that hold weights.
+    checkpoints: list[int] = field(default_factory=list)
+    # Why the folder could not be listed.
+    error: str | None = None
+
+    @property
+    def files(self) -> list[str]:
+        stored = (path for _, paths in self.stores for path in paths)
+        return [*(path for path, _ in self.states), *self.logs, *stored]
+
+    @property
+    def is_output_folder(self) -> bool:
+        return bool(self.states) or any(path.endswith(OWN_LOGS) for path in self.logs)
+
+
+def checkpoint_step(name: str) -> int | None:
+    found = _CHECKPOINT.fullmatch(name)
     return int(found[1]) if found else None
 
 
-def output_folder(state: Path) -> Path:
-    """The folder of the run that a state file belongs to."""
-    folder = state.absolute().parent
-    is_checkpoint = checkpoint_step(folder) is not None or folder.name == "last-checkpoint"
-    return folder.parent if is_checkpoint else folder
+def checkpoints_in(folder: Path) -> list[tuple[int, Path]]:
+    """Each with its step, oldest first."""
+    found = ((checkpoint_step(path.name), path) for path in folder.glob("checkpoint-*") if path.is_dir())
+    return sorted((step, path) for step, path in found if step is not None)
 
 
-def states_of_one_run(folder: Path) -> list[Path]:
-    """The top state of the one run under `folder`, if it has one, then its checkpoints', newest first."""
-    runs = defaultdict(list)
-    for state in _states_under(folder):
-        runs[output_folder(state)].append(state)
-    if not runs:
-        raise RunloreError(
-            "no trainer_state.json in this folder or below it. The Trainer writes one into each checkpoint, "
-            "and into the output folder on trainer.save_state(); a saved console log works too"
+def is_checkpoint(name: str) -> bool:
+    return name == "last-checkpoint" or checkpoint_step(name) is not None
+
+
+def name_of(path: str) -> str:
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
+def parent_of(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[0] if "://" in path else str(Path(path).parent)
+
+
+class Search:
+    """One walk, which yields runs as it goes and holds only the folders that it is in."""
+
+    def __init__(self, tree: Tree, depth: int = MAX_FOLDER_DEPTH, most_folders: float = MAX_FOLDERS) -> None:
+        self._tree, self._depth, self._folders_left = tree, depth, most_folders
+        self._walked: list[Path] = []
+
+    def runs(self, root: str) -> Iterator[RunFolder]:
+        self._walked = [Path(root).resolve()] if "://" not in root else []
+        return self._visit(root, 0)
+
+    def alone(self, folder: str) -> RunFolder:
+        """What is in this very folder and its checkpoints."""
+        return self._own(folder)[0]
+
+    def _visit(self, folder: str, depth: int) -> Iterator[RunFolder]:
+        run, below = self._own(folder)
+        is_output_folder = run.is_output_folder
+        for entry in below if depth < self._depth else ():
+            if entry.is_link and not self._is_new_ground(entry):
+                continue
+            for inner in self._visit(entry.path, depth + 1):
+                is_tracked = entry.name in _TRACKER_FOLDERS and not inner.is_output_folder and not inner.error
+                # A walk that starts inside `runs` has no output folder to give its launches to.
+                is_tracked |= (
+                    not depth
+                    and inner.path == entry.path
+                    and not (inner.is_output_folder or inner.error or is_output_folder)
+                )
+                if is_tracked and (is_output_folder or _LAUNCH.fullmatch(name_of(inner.path))):
+                    run.logs += inner.logs
+                    run.stores += inner.stores
+                else:
+                    yield inner
+        if run.files or run.error:
+            yield run
+
+    def _own(self, folder: str) -> tuple[RunFolder, list[Entry]]:
+        """The run in a folder, and the folders in it that are no part of that run."""
+        run, below = RunFolder(folder), []
+        try:
+            entries = self._entries(folder)
+        except OSError as error:
+            run.error = cause_of(error)
+            return run, []
+        if {"meta.yaml", "metrics"} <= {entry.name for entry in entries}:
+            parts = [entry for entry in entries if entry.name in ("metrics", "params", "tags")]
+            run.stores.append((folder, self._files_under(parts, _MOST_METRIC_LEVELS)))
+            return run, []
+        for entry in entries:
+            if not entry.is_folder:
+                self._note_file(run, entry, None)
+                in_trackio = entry.name.endswith(".db") and name_of(folder) == "trackio"
+                if entry.name in OWN_LOGS or _TRACKED.fullmatch(entry.name) or in_trackio:
+                    run.logs.append(entry.path)
+            elif is_checkpoint(entry.name):
+                if not entry.name.startswith("ruined-"):
+                    self._note_checkpoint(run, entry)
+            elif not entry.name.startswith("."):
+                below.append(entry)
+        run.states.sort(key=lambda state: -math.inf if state[1] is None else -state[1])
+        return run, below
+
+    def _note_checkpoint(self, run: RunFolder, checkpoint: Entry) -> None:
+        step, inside = checkpoint_step(checkpoint.name), self._entries_if_any(checkpoint.path)
+        for entry in inside:
+            self._note_file(run, entry, step)
+        if step is not None and checkpoint.name.startswith("checkpoint-") and any(map(_is_weights, inside)):
+            run.checkpoints = sorted([*run.checkpoints, step])
+
+    def _note_file(self, run: RunFolder, entry: Entry, step: int | None) -> None:
+        if entry.name in STATE_NAMES:
+            run.states.append((entry.path, step))
+        elif entry.name in SIDE_FILES:
+            run.side_files.append(entry.path)
+
+    def _files_under(self, entries: list[Entry], levels: int) -> list[str]:
+        folders = [entry for entry in entries if entry.is_folder and not entry.is_link and levels]
+        inner = (
+            path for e in folders for path in self._files_under(self._entries_if_any(e.path), levels - 1)
         )
-    if len(runs) > 1 and folder.absolute() not in runs:
-        paths = sorted(str(folder / run.relative_to(folder.absolute())) for run in runs)
-        raise RunloreError(
-            f"it holds {count(len(runs), 'run')}: {listing(paths, 20)}. Name one, as in: runlore {paths[0]}"
-        )
-    states = runs.get(folder.absolute()) or next(iter(runs.values()))
-    return sorted(states, key=lambda state: -(checkpoint_step(state.parent) or float("inf")))
+        return [*(entry.path for entry in entries if not entry.is_folder), *inner]
 
+    def _is_new_ground(self, link: Entry) -> bool:
+        """A link into or above what is walked anyway would give runs twice, or for ever."""
+        target = Path(link.path).resolve()
+        if any(target.is_relative_to(known) or known.is_relative_to(target) for known in self._walked):
+            return False
+        self._walked.append(target)
+        return True
 
-def _states_under(root: Path) -> list[Path]:
-    states, level, seen = [], [root], 0
-    for _ in range(MAX_FOLDER_DEPTH + 1):
-        seen += len(level)
-        if seen > MAX_FOLDERS:
+    def _entries(self, folder: str) -> list[Entry]:
+        self._folders_left -= 1
+        if self._folders_left < 0:
             raise RunloreError(f"it has more than the limit of {MAX_FOLDERS:,} folders; name a run inside it")
-        below = []
-        for folder in level:
-            entries = _entries(folder)
-            states += [folder / entry.name for entry in entries if entry.name in _STATE_NAMES]
-            below += [folder / e.name for e in entries if not e.name.startswith(".") and os.path.isdir(e)]  # noqa: PTH112
-        level = below
-    return states
+        return sorted(self._tree.entries(folder))
+
+    def _entries_if_any(self, folder: str) -> list[Entry]:
+        """A checkpoint can be rotated away while it is being looked at."""
+        try:
+            return self._entries(folder)
+        except OSError:
+            return []
 
 
-def saved_checkpoints(state: Path) -> tuple[int, ...] | None:
-    """The steps of the run's checkpoints that hold weights; None if it has no such folder at all."""
-    folders = [
-        Path(entry.path) for entry in _entries(output_folder(state)) if entry.name.startswith("checkpoint-")
-    ]
-    steps = [checkpoint_step(folder) for folder in folders if any(map(_is_weights, _entries(folder)))]
-    return tuple(sorted(step for step in steps if step is not None)) or None
+def loose_files(tree: Tree, folder: str) -> list[str]:
+    """Files that may be logs, for a folder that has none under a name that a trainer or tracker gives."""
+    entries = sorted(tree.entries(folder))
+    return [e.path for e in entries if not e.is_folder and e.name.lower().endswith(_LOOSE_SUFFIXES)]
 
 
-def _is_weights(entry: os.DirEntry[str]) -> bool:
+def _is_weights(entry: Entry) -> bool:
     name = entry.name
     return (name.endswith(_WEIGHTS) and "model" in name) or name.startswith(("global_step", "pytorch_model"))
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return list(entries)
-    except OSError:
-        return []

@@ -15,7 +15,6 @@ _SIGNS = (
         "it is a server's 'not found' reply",
     ),
     (rb"\*\*\* \w+ metrics \*\*\*", "it is only the closing summary; give the lines before it too"),
-    (rb"brain\.Event:", "it is a TensorBoard event file; give the run's trainer_state.json"),
     (rb'(?s)\A.{8}\{"(?:__metadata__|[^"]+":\{"dtype)', "it holds model weights"),
     (rb"[\0-\x06]", "it is a binary file"),
     (rb"(?:\[\s*){%d}|(?:\{\s*\"\w*\"\s*:\s*){%d}" % (MAX_NESTING, MAX_NESTING), None),
@@ -45,4 +44,7 @@ def not_a_log(data: bytes) -> RunloreError:
         if re.search(sign, data[:16_384]):
             cause = cause or f"it is nested deeper than the limit of {MAX_NESTING} levels"
             return RunloreError(f"not a training log: {cause}")
-    return RunloreError("not a training log: it has no log_history, and no line such as {'loss': 1.23, ...}")
+    return RunloreError(
+        "not a training log: it has no log_history, no column named loss, "
+        "and no line such as {'loss': 1.23, ...}"
+    )

@@ -3,12 +3,14 @@
 import json
 import math
 import re
-from typing import Any
+from dataclasses import replace
+from typing import IO, Any
 
 import jiter
 
 from runlore.errors import RunloreError
 from runlore.readers.columns import Columns
+from runlore.readers.guard_record import RECORD_KEY, from_record
 from runlore.readers.limits import MAX_NESTING, MAX_STEP
 from runlore.readers.salvage import salvage_history, salvage_state
 from runlore.run import Run, Source, State
@@ -31,7 +33,26 @@ def looks_like_state(data: bytes) -> bool:
     return found is not None and b"{" not in data[: found.start()]
 
 
-def read_state(data: bytes, path: str, repairs: list[str]) -> Run:
+def stream_state(file: IO[bytes], path: str) -> Run | None:
+    """A state that is never in memory whole. None unless it is as a Trainer wrote it, or only cut short."""
+    pending = file.read(_SLICE)
+    if not (_STATE_START.match(pending) and (history := _HISTORY.search(pending, 0, 1 << 16))):
+        return None
+    opening, pending, columns = pending[: history.end()], pending[history.end() :], Columns()
+    while (more := file.read(4 * _SLICE)) and len(pending) < 8 * _SLICE:
+        pending += more
+        pending = pending[_read_slices(pending, 0, columns) :]
+    if more or not (rest := opening + pending).isascii():
+        return None
+    try:
+        return read_state(rest, path, [], columns)
+    except RunloreError:
+        # Only the whole file gives the error its line number.
+        return None
+
+
+def read_state(data: bytes, path: str, repairs: list[str], columns: Columns | None = None) -> Run:
+    """`columns` holds any rows that have been taken out of the data already."""
     data = _unwrap(data, repairs)
     history = _HISTORY.search(data) or _BARE_HISTORY.search(data)
     if history is None:
@@ -42,7 +63,7 @@ def read_state(data: bytes, path: str, repairs: list[str]) -> Run:
         repairs.append("history-only")
     if data[:start].strip():
         repairs.append("surrounding-text")
-    columns = Columns()
+    columns = columns or Columns()
     resume = _read_slices(data, history.end(), columns)
     rest = data[start : history.end()] + data[resume:]
     try:
@@ -58,14 +79,20 @@ def read_state(data: bytes, path: str, repairs: list[str]) -> Run:
         raise RunloreError("not a training log: log_history is not among its top-level keys")
     _check_nesting(fields)
     columns.add(rows)
-    table = columns.finish()
-    source = Source(path, "trainer_state", tuple(dict.fromkeys([*repairs, *table.repairs])))
-    state = State() if bare else state_from(fields)
-    if not table.has_steps:
-        state = State(state.fields, epoch=state.epoch, num_train_epochs=state.num_train_epochs)
-    return Run(
-        source, table.metrics, table.records, state, table.summaries, table.has_steps, restarts=table.restarts
-    )
+    return _run(columns, Source(path, "trainer_state", tuple(repairs)), {} if bare else fields)
+
+
+def read_fields(fields: dict[str, Any], name: str) -> Run:
+    """A state, or only its `log_history`, that is already in memory."""
+    columns = Columns()
+    columns.add(fields["log_history"])
+    bare = fields.keys() == {"log_history"}
+    return _run(columns, Source(name, "trainer_state", ("history-only",) * bare), {} if bare else fields)
+
+
+def _run(columns: Columns, source: Source, fields: dict[str, Any]) -> Run:
+    record = _mapping(_mapping(fields.get("stateful_callbacks")).get(RECORD_KEY))
+    return replace(columns.as_run(source, state_from(fields)), interventions=from_record(record))
 
 
 def too_deep() -> RunloreError:
@@ -149,6 +176,7 @@ def state_from(fields: dict[str, Any]) -> State:
         return _whole(value)
 
     return State(
+        stated={name: value for name, value in fields.items() if name != "log_history"},
         fields=frozenset(fields),
         global_step=_whole(fields.get("global_step")),
         max_steps=max_steps,

@@ -7,7 +7,8 @@ import numpy as np
 
 from runlore.recover import stated
 from runlore.recover.batches import batch_settings
-from runlore.recover.objective import REINFORCEMENT, identities, objective_of, reward_components
+from runlore.recover.guarded import as_it_stands, guard_events
+from runlore.recover.objective import REINFORCEMENT, REWARD_NAMES, identities, objective_of, reward_components
 from runlore.recover.progress import measure_progress, starts_at_beginning
 from runlore.recover.rate import RateHistory, recover_rates
 from runlore.recover.release import date_release
@@ -40,7 +41,7 @@ class Facts:
 
     @cached_property
     def reward_name(self) -> str:
-        return self.run.first_of("reward", "objective/scores", "env/reward_mean", "objective/rlhf_reward")
+        return self.run.first_of(*REWARD_NAMES)
 
     @cached_property
     def eval_loss_names(self) -> list[str]:
@@ -88,12 +89,17 @@ class Facts:
 
 def recover(run: Run) -> Facts:
     objective, from_start = objective_of(run), starts_at_beginning(run)
+    run = as_it_stands(run)
+    rates, plan = recover_rates(run, from_start), _plan(run)
+    if not plan and (steps := _steps_of_stated_epochs(run, rates)):
+        plan = {"max_steps": Setting(steps, "likely", "the schedule's length, and the stated epochs'")}
+        run = replace(run, state=replace(run.state, max_steps=steps))
     given = stated.stated_settings(run)
-    rates = stated.confirm_rates(run, given, recover_rates(run, from_start))
+    rates = stated.confirm_rates(run, given, rates)
     skips, resumes = _skip_events(run, rates), find_resumes(run, rates)
     recipe = {
         **rates.recipe,
-        **_plan(run),
+        **plan,
         **batch_settings(run, objective),
         **identities(run, objective),
         **_precision(skips),
@@ -111,7 +117,7 @@ def recover(run: Run) -> Facts:
     progress = measure_progress(
         run, resumes[-1].step if resumes else 0 if from_start else None, batch.value if batch else None
     )
-    events = [*resumes, *skips, *_change_events(rates)]
+    events = [*resumes, *skips, *_change_events(rates), *guard_events(run)]
     events += [Event("crash", run.last_step, run.crash.line)] if run.crash else []
     ordered = tuple(sorted(events, key=lambda event: event.step))
     return Facts(
@@ -130,6 +136,17 @@ def recover(run: Run) -> Facts:
 def _plan(run: Run) -> Recipe:
     planned = run.state.max_steps
     return {"max_steps": Setting(planned, "given", "stated in the log")} if planned else {}
+
+
+def _steps_of_stated_epochs(run: Run, rates: RateHistory) -> int | None:
+    """A tracker has the arguments, which give the length in epochs. The schedule can bear out its steps."""
+    epochs, done = run.state.num_train_epochs, run["epoch"].finite
+    if run.source.format == "trainer_state" or not (
+        epochs and rates.schedule and len(done) and done.values[-1] > 0
+    ):
+        return None
+    steps = epochs * int(done.steps[-1]) / float(done.values[-1])
+    return rates.schedule.length if abs(rates.schedule.length - steps) <= 0.01 * steps + epochs else None
 
 
 def _intervals(run: Run) -> Recipe:

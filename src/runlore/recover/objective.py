@@ -8,6 +8,8 @@ from runlore.stats import Floats, mean, median
 
 PREFERENCE = ("dpo", "kto", "orpo", "cpo", "reward")
 REINFORCEMENT = ("ppo", "rloo", "grpo")
+# What the trainers call the reward, the most telling first.
+REWARD_NAMES = ("reward", "objective/scores", "env/reward_mean", "objective/rlhf_reward")
 _GROUP_KEYS = ("reward_std", "frac_reward_zero_std", "completions/mean_length", "completions/clipped_ratio")
 # The Trainer rounded `loss` to four decimals before transformers 5.
 _LOSS_ROUNDING = 5.3e-5
@@ -29,7 +31,12 @@ def objective_of(run: Run) -> str:
         if logs("kl") and not logs("rewards/accuracies"):
             return "kto"
         return "cpo" if _proportion(run, "rewards/chosen", "logps/chosen", least=2) else "dpo"
+    # LLaMA-Factory's own log keeps nothing else of a pair.
+    if logs("rewards/accuracies"):
+        return "dpo"
     if logs("reward"):
+        if logs("critic/vf_loss"):
+            return "ppo"
         if not logs(*_GROUP_KEYS) and not reward_components(run):
             return "ppo"
         return "rloo" if _penalised_reward(run) else "grpo"

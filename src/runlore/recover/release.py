@@ -10,6 +10,8 @@ from runlore.stats import Floats
 
 Version = tuple[int, int]
 
+# Older releases named these, and current ones refuse them.
+RETIRED_OPTIMISERS = ("adamw_hf", "adamw_apex_fused")
 # Top-level fields, each with the last release without it and the first with it.
 _FIELDS: dict[str, tuple[Version, Version]] = {
     "is_hyper_param_search": ((3, 4), (3, 5)),

@@ -26,7 +26,7 @@ def _plain(text: str) -> str:
     return _SPECIAL.sub(r"\\\g<0>", text.replace("`", "'"))
 
 
-def _cell(text: str) -> str:
+def cell(text: str) -> str:
     return re.sub(r"(?<!\\)\|", r"\\|", inline(text))
 
 
@@ -41,7 +41,7 @@ def report_markdown(report: Report, *, verbose: bool = False, unicode: bool = Tr
         blocks.append("\n".join(["```text", *map(printable, chart), "```"]))
     if rows := parts.recipe_rows(report, verbose):
         table = [
-            f"| `{name}` | {_cell(value)} | {certainty} | {_cell(why)} |"
+            f"| `{name}` | {cell(value)} | {certainty} | {cell(why)} |"
             for name, value, certainty, why in rows
         ]
         blocks.append("\n".join(["| Setting | Value | Certainty | Why |", "|---|---|---|---|", *table]))

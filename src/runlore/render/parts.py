@@ -1,6 +1,7 @@
 """The pieces of a report that read the same in a terminal and in Markdown."""
 
 from collections import defaultdict
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ _REPAIRS = {
     "abridged": "passed over a '...' among the rows",
     "byte-order-mark": "dropped a byte-order mark",
     "colour-codes": "dropped colour codes",
+    "damaged-lines": "passed over lines that are not JSON",
+    "decimal-commas": "took commas for decimal marks",
     "curly-quotes": "straightened curly quotes",
     "gzip": "unpacked gzip",
     "history-only": "found only the list of rows, without the state around it",
@@ -26,6 +29,7 @@ _REPAIRS = {
     "superseded-rows": "dropped rows that a resume ran again",
     "surrounding-text": "ignored the text around the log",
     "table-pipes": "dropped table pipes around each line",
+    "title-rows": "passed over the lines above the header",
     "truncated": "found it cut short, and kept only whole values",
     "utf-16": "decoded UTF-16",
     "utf-32": "decoded UTF-32",
@@ -83,12 +87,20 @@ def place(report: Report, finding: Finding) -> str:
 
 
 def footnotes(report: Report, everything: bool) -> list[str]:
+    return provenance(report) + _unchecked(report, everything)
+
+
+def provenance(report: Report) -> list[str]:
+    """How the log was read, and what wrote it."""
     source, release, speed = report.run.source, report.release.to_dict(), report.progress.steps_per_second
     notes = []
     if source.position[1] > 1:
-        notes.append(
-            "This is run {} of {} in the file; choose another with `--run N`.".format(*source.position)
+        which = "{} of {}".format(*source.position) + (
+            f" ({shorten(source.name, 60)})" if source.name else ""
         )
+        notes.append(f"This is run {which} in the file; choose another with `--run N`.")
+    if source.merged:
+        notes.append(f"Merged with {listing([PurePath(path).name for path in source.merged])}.")
     if source.repairs:
         notes.append(f"To read it, runlore {listing([_REPAIRS[repair] for repair in source.repairs], 20)}.")
     notes += [f"Could not read {problem}." for problem in report.run.unread]
@@ -106,7 +118,7 @@ def footnotes(report: Report, everything: bool) -> list[str]:
         )
     if report.no_forecast and report.progress.status == "unfinished":
         facts.append(f"No forecast: {report.no_forecast}.")
-    return notes + [" ".join(facts)] * bool(facts) + _unchecked(report, everything)
+    return notes + [" ".join(facts)] * bool(facts)
 
 
 def _unchecked(report: Report, everything: bool) -> list[str]:

@@ -3,9 +3,10 @@
 import json
 import textwrap
 
+from runlore.recover.release import RETIRED_OPTIMISERS
 from runlore.render.parts import disagreements
 from runlore.report import SCHEMA_VERSION, Recipe, Report, Setting
-from runlore.schedules import DEEPSPEED_KINDS
+from runlore.schedules import DEEPSPEED_KINDS, REACTIVE_KINDS
 from runlore.words import listing, printable
 
 _WANTED = (
@@ -27,8 +28,6 @@ _NEAREST_TO_DEEPSPEED = {
     "WarmupDecayLR": "linear",
     "WarmupCosineLR": "cosine",
 }
-# Optimisers that older releases named, and current ones refuse.
-_RETIRED_OPTIMISERS = ("adamw_hf", "adamw_apex_fused")
 
 
 def unknowns(report: Report) -> list[str]:
@@ -109,7 +108,7 @@ def _runnable(recipe: Recipe) -> tuple[Recipe, list[str]]:
             "For the very same rates, "
             f"give DeepSpeed a scheduler of type {kind}{f' with {params.value}' if params else ''}."
         )
-    elif kind in ("reduce_lr_on_plateau", "greedy"):
+    elif kind in REACTIVE_KINDS:
         recipe.setdefault(
             "metric_for_best_model", Setting("eval_loss", "estimate", "the scheduler needs one")
         )
@@ -129,7 +128,7 @@ def _runnable(recipe: Recipe) -> tuple[Recipe, list[str]]:
         recipe["max_steps"] = recipe.pop("schedule_steps")
     if "max_steps" in recipe:
         recipe.pop("num_train_epochs", None)
-    if values.get("optim") in _RETIRED_OPTIMISERS:
+    if values.get("optim") in RETIRED_OPTIMISERS:
         recipe["optim"] = Setting("adamw_torch", "estimate", f"in place of {values['optim']}, which is gone")
     if values.get("bf16"):
         del recipe["bf16"]

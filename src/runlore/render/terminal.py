@@ -33,12 +33,14 @@ class Screen:
     def styled(self, text: str, style: str, first: str = "") -> list[str]:
         return [self.paint(line, style) for line in self.wrap(text, first)]
 
+    def section(self, title: str, lines: list[str]) -> list[str]:
+        return [self.paint(title, "bold"), *lines] if lines else []
+
 
 def report_text(report: Report, screen: Screen, *, verbose: bool = False) -> str:
-    gravest = next((s for s in ("error", "warning") if any(f.severity == s for f in report.findings)), "good")
     path = "standard input" if report.run.source.path == "-" else report.run.source.path
     blocks = [
-        [screen.paint(printable(path), "dim"), *screen.styled(report.verdict, gravest)],
+        [screen.paint(printable(path), "dim"), *screen.styled(report.verdict, report.severity or "good")],
         screen.wrap(" ".join(report.story)),
         [printable(line) for line in parts.charts(report, screen.width, screen.unicode)],
         _recipe(report, screen, verbose),

@@ -11,6 +11,7 @@ from runlore.rules import (
     evaluation,
     gradients,
     loss_curve,
+    loss_jumps,
     loss_level,
     numerics,
     policy,
@@ -21,9 +22,10 @@ from runlore.rules import (
 )
 from runlore.rules._base import EVERY_OBJECTIVE, Rule, Unchecked
 from runlore.rules._fold import fold
+from runlore.rules._guarded import with_live_findings
 from runlore.words import suggestion
 
-__all__ = ["EVERY_OBJECTIVE", "RULES", "Rule", "check", "rule_named"]
+__all__ = ["EVERY_OBJECTIVE", "NAN_RULE", "RULES", "Rule", "check", "rule_named", "voids_loss"]
 
 # Where two findings could each explain the other, the one listed first leads.
 _ORDER = (
@@ -37,10 +39,10 @@ _ORDER = (
     schedule.warmup_too_long,
     schedule.lr_never_decays,
     schedule.lr_reset_after_resume,
-    loss_curve.loss_jump_after_resume,
+    loss_jumps.loss_jump_after_resume,
     data_order.unshuffled_data,
     loss_curve.divergence,
-    loss_curve.loss_spike,
+    loss_jumps.loss_spike,
     gradients.grad_norm_spike,
     loss_level.uniform_output,
     loss_level.constant_prediction,
@@ -75,6 +77,7 @@ _ORDER = (
     ending.summary_misleading,
 )
 RULES = {rule.name: rule for rule in _ORDER}
+NAN_RULE = numerics.nan_shown_as_zero_loss.name
 
 
 def rule_named(name: str) -> Rule:
@@ -99,5 +102,12 @@ def check(
             findings += rule.run(facts, options.get(name, {}))
         except Unchecked as reason:
             not_checked.append(NotChecked(name, str(reason)))
+    findings = with_live_findings(facts, findings, RULES, ignore)
     rows = facts.run[facts.main_metric or "loss"]
     return fold(findings, RULES, slack=max(2 * rows.interval, facts.run.last_step // 50)), not_checked
+
+
+def voids_loss(finding: Finding) -> bool:
+    """Whether a logged loss of 0.0 is no loss at all after this."""
+    deaths = (NAN_RULE, numerics.all_labels_masked.name, numerics.deepspeed_frozen_grad_norm.name)
+    return finding.rule in deaths and finding.severity == "error"

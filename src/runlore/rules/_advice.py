@@ -32,7 +32,7 @@ def scaled_rate(facts: Facts, factor: float) -> str:
             f"a `learning_rate` about {round(max(factor, 1 / factor))} times "
             f"{'higher' if factor > 1 else 'lower'}"
         )
-    return f"`learning_rate={number(peak * factor, 1)}` (it was {number(peak)})"
+    return f"`learning_rate={number(rate_change(facts, factor)['learning_rate'])}` (it was {number(peak)})"
 
 
 def penalty(facts: Facts) -> str:
@@ -42,7 +42,6 @@ def penalty(facts: Facts) -> str:
 
 
 def rate_change(facts: Facts, factor: float) -> dict[str, float]:
-    """The same advice as `scaled_rate`."""
     peak = facts.setting("learning_rate")
     return {"learning_rate": float(f"{peak * factor:.1g}")} if peak else {}
 

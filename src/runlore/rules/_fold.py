@@ -13,6 +13,8 @@ def fold(findings: list[Finding], rules: Mapping[str, Rule], slack: int) -> list
     pending = sorted(_merge_repeats(findings), key=lambda f: (_onset(f), places[f.rule]))
 
     def explains(cause: Finding, effect: Finding) -> bool:
+        if effect.caused_by == cause.rule:
+            return True
         in_time = not effect.spans or _onset(cause) <= _onset(effect) + slack
         return cause.reaches("warning") and effect.rule in rules[cause.rule].explains and in_time
 

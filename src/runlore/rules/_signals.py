@@ -9,7 +9,17 @@ from runlore.recover import Facts
 from runlore.recover.selection import better_direction, evaluation_scores
 from runlore.report import Span
 from runlore.run import Series
-from runlore.stats import Flags, Floats, Ints, bin_means, head, mean, noise, tail, trend, true_spans
+from runlore.stats import (
+    Flags,
+    Floats,
+    Ints,
+    head,
+    mean,
+    mean_error,
+    tail,
+    trend,
+    true_spans,
+)
 
 _MOST_SPANS = 50
 
@@ -34,11 +44,24 @@ def steps_covered(facts: Facts, series: Series, first: int = 0, last: int = -1) 
 
 def too_soon_to_tell(facts: Facts) -> bool:
     """Whether so little of a long plan has run that slow progress would not show yet."""
-    return facts.run.last_step < min(0.25 * (facts.progress.planned_steps or 0), 5000)
+    return facts.run.last_step < min(0.5 * (facts.progress.planned_steps or 0), 5000)
 
 
 def step_before(series: Series, row: int) -> int:
     return int(series.steps[row - 1]) if row else 0
+
+
+def step_before_bad_update(facts: Facts, series: Series, row: int) -> int:
+    """A step's loss is measured before its update, so the update of the last good row may be the bad one."""
+    step = step_before(series, row)
+    held_out = facts.run["eval_loss"].between(0, step)
+    is_shown = (
+        len(held_out) > 1
+        and held_out.steps[-1] == step
+        and not held_out.values[-1] < 1.5 * held_out.values[-2]
+    )
+    is_likely = facts.run.has_steps and series.steps[row] == step + 1
+    return max(step - bool(is_shown or is_likely), 0)
 
 
 def spans_of(series: Series, flags: Flags, bridge: int = 0) -> tuple[Span, ...]:
@@ -77,16 +100,6 @@ def shift(values: Floats, share: float = 0.2) -> Shift:
     return Shift(mean(early), mean(late), mean_error(values, len(early)) * math.sqrt(2))
 
 
-def mean_error(values: Floats, rows: int) -> float:
-    """The standard error of a mean of this many neighbouring rows, allowing for heavy tails and drift."""
-    if len(values) < 3:
-        return math.inf
-    scatter = float(np.diff(values).std()) / math.sqrt(2)
-    blocks = bin_means(values, 40)
-    drift = noise(blocks) * math.sqrt(min(1.0, len(values) / len(blocks) / rows))
-    return max(scatter / math.sqrt(rows), drift)
-
-
 def improves(values: Floats, sign: int = 1) -> bool:
     """Whether a series moves this way beyond its noise, steadily or in a quick start."""
     change, error = trend(sign * values)
@@ -97,11 +110,11 @@ def improves(values: Floats, sign: int = 1) -> bool:
     return any(rest - sign * mean(values[:rows]) > 3 * mean_error(values[rows:], rows) for rows in starts)
 
 
-def evaluation_improves(facts: Facts, since: int = 0) -> bool:
-    """Whether held-out loss fell by 1% from `since` on and ended near its best."""
+def evaluation_improves(facts: Facts, since: int = 0, fall: float = 0.01) -> bool:
+    """Whether held-out loss fell by this share from `since` on and ended near its best."""
     for name in facts.eval_loss_names:
         values = facts.run[name].finite.between(since).values
-        if len(values) > 1 and values[-1] < 0.99 * values[0] and values[-1] <= 1.02 * values.min():
+        if len(values) > 1 and values[-1] < (1 - fall) * values[0] and values[-1] <= 1.02 * values.min():
             return True
     return False
 

@@ -94,11 +94,15 @@ def unshuffled_data(facts: Facts, *, min_shift: float = 0.2, min_score: float = 
         and all(abs(step - other) > reach for other in facts.resumes)
     }
     rises = [step for step in inside if shifts[step] > 0]
-    recurs = slack < 0.1 and any(
-        abs(inside[later] - inside[step] - 1) <= slack and shifts[step] * shifts[later] > 0
+    repeats = sum(
+        any(
+            abs(inside[later] - inside[step] - 1) <= slack and shifts[step] * shifts[later] > 0
+            for later in inside
+        )
         for step in inside
-        for later in inside
     )
+    # With few rows in an epoch, one repeat may be chance.
+    recurs = (2 * slack) ** repeats < 0.2
     blew_up = binned.values[5:].max() > 4 * median(binned.values)
     if len(inside) <= 30 and (recurs or (len(rises) > 1 and not blew_up)):
         places = listing([f"{step:,}" for step in inside], 4)

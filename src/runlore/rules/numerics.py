@@ -47,6 +47,9 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Iterator[Fin
     if onset == len(loss):
         return
     dead = loss[onset:]
+    if not onset and len(norms) and not norms.values.any():
+        # With the Trainer's filter off, a batch without labels shows as NaN.
+        return
     proof = _proof_of_nan(facts, dead)
     # A loss that really reached zero leaves small gradients that still vary.
     late, usual = norms.finite.values[-20:], median(facts.run["grad_norm"].finite.values[: max(onset, 1)])
@@ -257,7 +260,7 @@ def all_labels_masked(facts: Facts, *, min_share: float = 0.05) -> Iterator[Find
     Harmless: A loss that slides to 0.0, and any reinforcement-learning loss.
     """
     loss, norm = facts.run["loss"], facts.run["grad_norm"]
-    zero = loss.values == 0
+    zero = (loss.values == 0) | (np.isnan(loss.values) & (norm.at(loss.steps) == 0))
     if zero.all():
         if norm.finite.values.any():
             return
@@ -266,10 +269,11 @@ def all_labels_masked(facts: Facts, *, min_share: float = 0.05) -> Iterator[Find
             return
         if len(norm) or len(accuracy) or len(loss) >= 3:
             gradient = f", and grad_norm is {number(norm.values[0])}" if len(norm) else ""
+            shown = "NaN" if np.isnan(loss.values[-1]) else "exactly 0.0"
             doubt = ", or else the weights are NaN" if not len(norm.finite) and not len(accuracy) else ""
             yield Finding(
                 "error" if facts.from_start or len(norm) else "warning",
-                f"The loss is exactly 0.0 in every row{gradient}: no token carries a label{doubt}.",
+                f"The loss is {shown} in every row{gradient}: no token carries a label{doubt}.",
                 spans=(loss.span(),),
                 evidence={"rows": len(loss)},
                 last_good_step=0 if facts.from_start else None,

@@ -50,10 +50,8 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Iterator[Fin
     share = mean(tail(clipped.values, 0.5))
     if share <= min_share:
         return
-    onset = min(
-        final_stretch(running_median(clipped.values, max(3, len(clipped) // 10)) > min_share),
-        len(clipped) // 2,
-    )
+    onset = final_stretch(running_median(clipped.values, max(3, len(clipped) // 10)) > min_share)
+    onset = onset if onset < len(clipped) else int((clipped.values > min_share).argmax())
     what = f"{percent(share)} of completions are cut off" if logged else "Nearly all completions are cut off"
     yield Finding(
         "error"
@@ -139,7 +137,9 @@ def kl_explosion(facts: Facts, *, min_kl: float = 1, min_ratio: float = 10) -> I
     peak = int((kl.values * high).argmax())
     sustained = kl.values[-1] > floor and (len(kl) < 3 or median(kl.values[-3:]) > floor)
     # The opening rise from zero is a large ratio too, and healthy if it levels off while the reward climbs.
-    settled = kl.values.max() < 10 * floor and improves(facts.run[facts.reward_name].finite.values)
+    reward, onset = facts.run[facts.reward_name].finite, kl.steps[high][0]
+    fell = mean(reward.between(onset).values) < mean(tail(reward.between(0, onset - 1).values, 0.25))
+    settled = kl.values.max() < 10 * floor and improves(reward.values) and not fell
     serious = (
         (high.sum() >= 3 and not settled)
         or kl.values[peak] > 1000 * floor

@@ -217,12 +217,7 @@ def dpo_reference_mismatch(
         raise Unchecked("no row at step 1 (logging_first_step=True)")
     values = [float(facts.run[name].at(first.steps)[0]) for name in names]
     size = max((abs(value) for value in values if math.isfinite(value)), default=0)
-    logps = float(facts.run["logps/chosen"].at(first.steps)[0])
-    # Without a reference, both rewards are one multiple of their log-probabilities.
-    free = not facts.is_reinforcement and math.isclose(
-        values[0] * float(facts.run["logps/rejected"].at(first.steps)[0]), values[1] * logps, rel_tol=0.01
-    )
-    if size > (min_kl if facts.is_reinforcement else min_reward) and not free:
+    if size > (min_kl if facts.is_reinforcement else min_reward) and not _reference_free(facts):
         shown = " and ".join(f"{name} is {number(value)}" for name, value in zip(names, values, strict=True))
         yield Finding(
             "warning",
@@ -230,6 +225,16 @@ def dpo_reference_mismatch(
             spans=(first.span(),),
             evidence={"size": size},
         )
+
+
+def _reference_free(facts: Facts) -> bool:
+    """Without a reference, both rewards are one positive multiple of their log-probabilities."""
+    steps = facts.run["rewards/chosen"].steps[:20]
+    chosen, rejected = (
+        facts.run[f"rewards/{side}"].at(steps) / facts.run[f"logps/{side}"].at(steps)
+        for side in ("chosen", "rejected")
+    )
+    return bool(len(steps)) and bool(median(chosen) > 0 and median(np.abs(rejected / chosen - 1)) < 0.01)
 
 
 @rule(["kto"], needs=[*_PAIR, "loss"], explains=["not-learning", "divergence"], seen=False)

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from runlore.recover import Facts
-from runlore.recover.objective import REINFORCEMENT
+from runlore.recover.objective import REINFORCEMENT, REWARD_NAMES
 from runlore.report import Finding
 from runlore.rules._advice import penalty, scaled_rate
 from runlore.rules._base import GROUPED, Unchecked, require_rows, rule
-from runlore.rules._signals import improves, mean_error, shift, step_before, steps_covered, too_soon_to_tell
+from runlore.rules._signals import improves, shift, step_before_bad_update, steps_covered, too_soon_to_tell
 from runlore.run import Series
-from runlore.stats import bin_means, bin_starts, final_stretch, mean, median, running_median, tail
+from runlore.stats import bin_means, bin_starts, final_stretch, mean, mean_error, median, running_median, tail
 from runlore.words import count, listing, number, percent
 
-_REWARD = "reward|objective/scores|env/reward_mean|objective/rlhf_reward"
+_REWARD = "|".join(REWARD_NAMES)
 # Functions that rightly pay nothing: a penalty that is never due, or a hook that only prints.
 _PASSIVE = re.compile(r"penal|repetit|overlong|punish|print|debug|(?:^|_)log(?:ging|ger)?(?:_|$)", re.I)
 _COSMETIC = re.compile(r"format|xml|tag|struct|think|length", re.I)
@@ -108,7 +108,7 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Iterator[Finding]:
 
     Signature: Over `min_steps` steps and 10 rows after warmup, the reward shows no rise beyond its noise,
     early or overall, and the noise is too small to hide a rise of half the spread between samples (or, where
-    that is not logged, between rows). It is a note if a task component rises, or in the first quarter of the
+    that is not logged, between rows). It is a note if a task component rises, or in the first half of the
     plan.
     Causes:
     - Too low a rate, such as 1e-6 on LoRA. If so, `kl` stays under about 0.001.
@@ -124,7 +124,7 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Iterator[Finding]:
         raise Unchecked(f"needs {min_steps:g} steps after warmup")
     change, spread = shift(reward.values, 0.3), facts.run["reward_std"].finite.values
     scale = mean(spread) if len(spread) else 2 * float(reward.values.std())
-    if improves(reward.values) or change.rose(2) or not change.change + 2 * change.error < scale / 2:
+    if improves(reward.values) or change.rose(2) or not change.change + 2 * change.error <= scale / 2:
         return
     if mean(reward.values) < bin_means(reward.values, 10).max() - 5 * mean_error(
         reward.values, len(reward) // 10
@@ -197,7 +197,7 @@ def reward_collapse(facts: Facts, *, min_loss: float = 0.5, min_score: float = 6
         f"Go on from before the fall with {scaled_rate(facts, 1 / 3)} and {penalty(facts)}.",
         (reward.span(onset),),
         {"start": levels[0], "peak": peak, "final": end},
-        last_good_step=step_before(reward, onset),
+        last_good_step=step_before_bad_update(facts, reward, onset),
     )
 
 

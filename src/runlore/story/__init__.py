@@ -19,6 +19,7 @@ def tell(facts: Facts, findings: Sequence[Finding], forecast: Forecast | None) -
         *outline.extent(facts),
         *outline.schedule(facts),
         *outline.interruptions(facts),
+        *outline.guarding(facts),
         *course.main_metric(facts, findings),
         *course.held_out(facts),
         *course.components(facts),

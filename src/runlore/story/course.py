@@ -7,6 +7,7 @@ import numpy as np
 from runlore.recover import Facts
 from runlore.recover.selection import better_direction
 from runlore.report import Finding
+from runlore.rules import voids_loss
 from runlore.run import Series
 from runlore.stats import (
     bin_means,
@@ -53,12 +54,7 @@ def main_metric(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
         return
     logged, subject = facts.run[name], "The loss" if name == "loss" else "The reward"
     series = logged.finite
-    dead = any(
-        finding.rule in ("nan-shown-as-zero-loss", "all-labels-masked", "deepspeed-frozen-grad-norm")
-        and finding.severity == "error"
-        for finding in findings
-    )
-    if dead and name == "loss":
+    if name == "loss" and any(map(voids_loss, findings)):
         series = series[: final_stretch(series.values == 0)]
     until = (
         f", and is {number(logged.values[-1])} from then on"

@@ -1,8 +1,10 @@
 """What kind of run it was, how far it got, and what happened to it on the way."""
 
+import math
 from collections.abc import Iterator
 
 from runlore.recover import Facts
+from runlore.run import Intervention
 from runlore.schedules import Schedule
 from runlore.words import count, duration, listing, number, percent
 
@@ -127,3 +129,23 @@ def interruptions(facts: Facts) -> Iterator[str]:
             f"{count(skipped, 'optimiser step')} {'was' if skipped == 1 else 'were'} skipped (seen at "
             f"step{'s' * (len(skips) > 1)} {places})" + (", which is normal under fp16." if few else ".")
         )
+
+
+def guarding(facts: Facts) -> Iterator[str]:
+    def done(action: str) -> list[Intervention]:
+        return [item for item in facts.run.interventions if item.action == action]
+
+    def where(action: str) -> str:
+        steps = [f"{item.step:,}" for item in done(action)]
+        return f"at step{'s' * (len(steps) > 1)} {listing(steps, 3)}"
+
+    share = math.prod(item.factor for item in done("lower-rate"))
+    deeds = {
+        "skip": f"skipped {count(sum(item.steps for item in done('skip')), 'bad step')}",
+        "rollback": f"went back to earlier weights {where('rollback')}",
+        "lower-rate": f"lowered the rate to {number(share)} of its schedule",
+        "new-level": f"took a higher loss for harder data {where('new-level')}",
+        "stop": f"ended the run {where('stop')}",
+    }
+    if told := [deed for action, deed in deeds.items() if done(action)]:
+        yield f"Its guard {listing(told)}."

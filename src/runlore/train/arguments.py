@@ -10,7 +10,7 @@ from accelerate import PartialState
 
 from runlore.errors import RunloreError
 from runlore.recover.selection import better_direction
-from runlore.schedules import DEEPSPEED_KINDS
+from runlore.schedules import DEEPSPEED_KINDS, REACTIVE_KINDS
 from runlore.train.job import Launch
 from runlore.train.settings import Config
 from runlore.train.settings.schema import Recipe
@@ -22,7 +22,6 @@ _PASSED_ON = (
     "learning_rate", "warmup_steps", "num_train_epochs", "optim", "weight_decay", "adam_beta1", "adam_beta2",
     "adam_epsilon", "max_grad_norm", "seed",
 )  # fmt: skip
-_REACTIVE = ("reduce_lr_on_plateau", "greedy")
 # Checkpoints and resuming rest on some of these, and the rest are for preparing data, which runlore does.
 _RESERVED = (
     "output_dir", "save_strategy", "save_only_model", "resume_from_checkpoint", "ignore_data_skip",
@@ -140,13 +139,13 @@ def _intervals(recipe: Recipe, launch: Launch, steps: int, scores: tuple[str, ..
     }
     chosen, greater = recipe.metric_for_best_model, recipe.greater_is_better
     if not scores:
-        if recipe.load_best_model_at_end or recipe.lr_scheduler_type in _REACTIVE:
+        if recipe.load_best_model_at_end or recipe.lr_scheduler_type in REACTIVE_KINDS:
             raise RunloreError("data: this recipe follows evaluations, and there are no held-out rows")
         return values
     if chosen and chosen.removeprefix("eval_") not in scores:
         launch.say(f"This run does not measure {chosen}, so eval_{scores[0]} chooses the best checkpoint.")
         chosen, greater = f"eval_{scores[0]}", None
-    elif not chosen and (recipe.load_best_model_at_end or recipe.lr_scheduler_type in _REACTIVE):
+    elif not chosen and (recipe.load_best_model_at_end or recipe.lr_scheduler_type in REACTIVE_KINDS):
         chosen = f"eval_{scores[0]}"
     if chosen and greater is None:
         greater = better_direction(chosen) >= 0

@@ -17,6 +17,9 @@ from accelerate import PartialState
 from transformers import TrainerCallback, set_seed
 
 from runlore.errors import RunloreError
+from runlore.files import write_text
+from runlore.guard import Guard
+from runlore.readers.folders import checkpoints_in
 from runlore.report import strict_json
 from runlore.train import output
 from runlore.train.arguments import on_cpu
@@ -33,6 +36,8 @@ class Outcome:
     # The signal that stopped the run, or 0.
     signal: int = 0
     held_out: dict[str, Any] | None = None
+    # Whether the guard ended it. Its state is then saved, and its model is not.
+    ruined: bool = False
 
 
 def train(
@@ -51,19 +56,23 @@ def train(
         with _as_bad_input(opener):
             job: Job = kind.build(config, launch)
         _check_same_run(job, launch, world.num_processes)
-        for callback in (opener, stopper, Sealer(job, launch)):
+        guard = None if config.guard.mode == "off" else Guard(**config.guard.model_dump())
+        # The guard may put off a save that the stopper asked for, and adds a file that the sealer must list.
+        for callback in filter(None, (opener, stopper, guard, Sealer(job, launch))):
             job.trainer.add_callback(callback)
         with stopper.listening():
             with _as_bad_input(opener):
                 job.trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
             state = job.trainer.state
+            if guard and guard.stopped:
+                return Outcome(state.global_step, state.max_steps, ruined=True)
             if stopper.stopped_by and state.global_step < state.max_steps:
                 return Outcome(state.global_step, state.max_steps, stopper.stopped_by)
             return Outcome(state.global_step, state.max_steps, held_out=_save(job, folder))
 
 
 def _checkpoint_to_resume(folder: Path, stop_after: int | None, say: Say) -> Path | None:
-    for step, path in reversed(output.checkpoints(folder)):
+    for step, path in reversed(checkpoints_in(folder)):
         if not (seal := output.read_seal(path)):
             say(f"{path.name} was not saved whole, and is passed over.")
         # The Trainer would take one step more from a final checkpoint, so the last stretch is run again.
@@ -111,7 +120,7 @@ class _Opener(TrainerCallback):
         for path in self._launch.scratch.iterdir():
             shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
         # They would count against save_total_limit, and push out a whole one.
-        for _, path in output.checkpoints(folder):
+        for _, path in checkpoints_in(folder):
             if not output.read_seal(path):
                 shutil.rmtree(path)
 
@@ -139,7 +148,7 @@ def _save(job: Job, folder: Path) -> dict[str, Any] | None:
     held_out = _held_out(job)
     if trainer.is_world_process_zero():
         if held_out:
-            output.write_text(staging / output.HELD_OUT_FILE, json.dumps(held_out, indent=2) + "\n")
+            write_text(staging / output.HELD_OUT_FILE, json.dumps(held_out, indent=2) + "\n")
         if job.save_more:
             job.save_more(staging)
         trainer.state.save_to_json(str(staging / output.STATE_FILE))

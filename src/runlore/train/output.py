@@ -1,7 +1,6 @@
 """The output folder: whose it is, which of its checkpoints are whole, and writing into it atomically."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 import yaml
 
 from runlore.errors import RunloreError
-from runlore.readers.folders import checkpoint_step
+from runlore.files import write_text
+from runlore.readers.folders import checkpoints_in
 from runlore.train.settings import Config
 
 CONFIG_FILE = "runlore.yaml"
@@ -23,7 +23,7 @@ _RESULTS = (
     STATE_FILE, HELD_OUT_FILE, STAGING, "adapter_config.json", "adapter_model.safetensors",
     "config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json",
     "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "training_args.bin",
-    "warm-start", "imagined.png", "value_head.safetensors",
+    "warm-start", "imagined.png", "value_head.safetensors", "ruined-*checkpoint-*",
 )  # fmt: skip
 
 
@@ -40,7 +40,7 @@ def check_free(folder: Path, *, resume: bool, overwrite: bool) -> None:
 
 def _results(folder: Path) -> list[Path]:
     return [path for pattern in _RESULTS for path in folder.glob(pattern)] + [
-        path for _, path in checkpoints(folder)
+        path for _, path in checkpoints_in(folder)
     ]
 
 
@@ -56,15 +56,6 @@ def clear(folder: Path) -> None:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def write_config(folder: Path, config: Config) -> None:
@@ -107,11 +98,5 @@ def read_seal(checkpoint: Path) -> dict[str, Any] | None:
 
 def holds_progress(folder: Path) -> bool:
     """Whether there is a saved model, or a checkpoint that was whole once and is no longer."""
-    spoilt = any((path / _SEAL_FILE).exists() and not read_seal(path) for _, path in checkpoints(folder))
+    spoilt = any((path / _SEAL_FILE).exists() and not read_seal(path) for _, path in checkpoints_in(folder))
     return spoilt or (folder / STATE_FILE).exists()
-
-
-def checkpoints(folder: Path) -> list[tuple[int, Path]]:
-    """Oldest first."""
-    found = ((checkpoint_step(path), path) for path in folder.glob("checkpoint-*") if path.is_dir())
-    return sorted((step, path) for step, path in found if step is not None)

@@ -44,7 +44,7 @@ def is_finished(folder: Path) -> bool:
 
 
 def _differences(before: dict[str, Any], after: dict[str, Any], place: str = "") -> Iterator[str]:
-    for name in sorted((before.keys() | after.keys()) - {"hub_token"}):
+    for name in sorted((before.keys() | after.keys()) - {"hub_token", "guard"}):
         old, new = before.get(name), after.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from _differences(old, new, f"{place}{name}.")

@@ -22,6 +22,7 @@ from runlore.train.engine import FollowsRecipe
 from runlore.train.rl import ppo_math
 from runlore.train.rl.prompts import prompt_ids
 from runlore.train.rl.rewards import RewardFunction
+from runlore.train.settings.kinds import PpoRecipe
 
 Rollout = dict[str, Tensor]
 
@@ -67,13 +68,16 @@ class ActorCritic(nn.Module):
 
 class PpoTrainer(FollowsRecipe, Trainer):
     model: Any
+    recipe: PpoRecipe
 
-    def __init__(self, *, policy: Any, rewards: list[RewardFunction], recipe: Any, **arguments: Any) -> None:
+    def __init__(
+        self, *, policy: Any, rewards: list[RewardFunction], recipe: PpoRecipe, **arguments: Any
+    ) -> None:
         model = ActorCritic(policy, recipe.temperature)
         super().__init__(recipe=recipe, model=model, data_collator=list, **arguments)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1:
             raise RunloreError("PPO runs one process per device, without FSDP or DeepSpeed")
-        self.settings, self.rewards, self.kl_coef = recipe, rewards, float(recipe.kl_coef)
+        self.rewards, self.kl_coef = rewards, float(recipe.kl_coef)
         # An adapter's reference is the same model with the adapter off.
         self.reference = (
             None if hasattr(policy, "disable_adapter") else copy.deepcopy(policy).eval().requires_grad_(False)
@@ -91,9 +95,11 @@ class PpoTrainer(FollowsRecipe, Trainer):
         self._rollouts: list[Rollout] = []
         self._step, self._place = -1, 0
         self._window: dict[str, list[float]] = defaultdict(list)
+        # Where TRL's trainers keep theirs, and the guard looks.
+        self._metrics = {"train": self._window}
 
     def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Tensor:
-        rollout, settings = self._rollout_for(inputs), self.settings
+        rollout, settings = self._rollout_for(inputs), self.recipe
         mask = rollout["mask"]
         logps, values, entropy = model(rollout["tokens"], rollout["attention"], mask.shape[1])
         policy_loss, clipped = ppo_math.policy_loss(
@@ -105,6 +111,7 @@ class PpoTrainer(FollowsRecipe, Trainer):
         loss = policy_loss + settings.vf_coef * value_loss
         measures = {
             "reward": rollout["scores"].mean(),
+            "reward_std": rollout["scores"].std(correction=0),
             "objective/kl": rollout["kl"].mean(),
             "objective/non_score_reward": rollout["penalty"].mean(),
             "ppo/loss/policy": policy_loss,
@@ -122,7 +129,7 @@ class PpoTrainer(FollowsRecipe, Trainer):
         """New rollouts on the first of every `num_ppo_epochs` steps, and the same ones again on the rest."""
         if self._step != self.state.global_step:
             self._step, self._place = self.state.global_step, 0
-            if self._step % self.settings.num_ppo_epochs == 0:
+            if self._step % self.recipe.num_ppo_epochs == 0:
                 self._control_kl()
                 self._rollouts = []
         if self._place == len(self._rollouts):
@@ -131,15 +138,15 @@ class PpoTrainer(FollowsRecipe, Trainer):
         return self._rollouts[self._place - 1]
 
     def _control_kl(self) -> None:
-        if self.settings.target_kl and self._rollouts:
+        if self.recipe.target_kl and self._rollouts:
             kls = gather_object(torch.cat([rollout["kl"] for rollout in self._rollouts]).tolist())
             self.kl_coef = ppo_math.adapted_kl_coef(
-                self.kl_coef, sum(kls) / len(kls), self.settings.target_kl, len(kls), self.settings.kl_horizon
+                self.kl_coef, sum(kls) / len(kls), self.recipe.target_kl, len(kls), self.recipe.kl_horizon
             )
 
     @torch.no_grad()
     def roll_out(self, examples: list[dict[str, Any]]) -> Rollout:
-        tokenizer, model, settings = self.processing_class, self.model, self.settings
+        tokenizer, model, settings = self.processing_class, self.model, self.recipe
         ids = [prompt_ids(tokenizer, example["prompt"]) for example in examples]
         prompts = tokenizer.pad({"input_ids": ids}, padding_side="left", return_tensors="pt").to(
             self.args.device

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from runlore.recover.release import RETIRED_OPTIMISERS
 from runlore.render.parts import value_text
 from runlore.report import Report
 from runlore.train.settings.layers import merge
@@ -32,7 +33,7 @@ def usable(recipe: dict[str, Any], fields: Collection[str], say: Say) -> dict[st
     if isinstance(slope, float) and isinstance(steps, int) and "learning_rate" not in recipe:
         recipe |= {"learning_rate": float(f"{slope * steps:.12g}"), "warmup_steps": steps}
         say("The log never left warmup, so this run warms up at the same pace for all its steps.")
-    if recipe.get("optim") in ("adamw_hf", "adamw_apex_fused"):
+    if recipe.get("optim") in RETIRED_OPTIMISERS:
         say(f"{recipe['optim']} is gone from transformers; adamw_torch stands in.")
         recipe["optim"] = "adamw_torch"
     return {name: value for name, value in recipe.items() if name not in foreign}

@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from runlore.config import checked_ignore
 
 CONFIG_VERSION = 1
 
@@ -118,6 +120,19 @@ class LanguageModel(Section):
         return self
 
 
+class Guarding(Section):
+    """The arguments of `runlore.guard.Guard`."""
+
+    # YAML reads a bare `off` as false.
+    mode: Annotated[
+        Literal["off", "warn", "stop", "recover"],
+        BeforeValidator(lambda mode: "off" if mode is False else mode),
+    ] = "warn"
+    max_tries: Annotated[int, Field(ge=0), BeforeValidator(_no_flag)] = 3
+    snapshot_memory: Annotated[int, Field(ge=0), BeforeValidator(_no_flag)] = 2 << 30
+    ignore: Annotated[Names, AfterValidator(lambda names: list(checked_ignore(names)))] = []
+
+
 class Config(Section):
     """The shape that all kinds share."""
 
@@ -128,6 +143,7 @@ class Config(Section):
     kind: str
     recipe: Recipe = Recipe()
     data: Data
+    guard: Guarding = Guarding()
     # Any other argument of the kind's TrainingArguments.
     trainer: dict[str, Any] = {}
 

@@ -1,0 +1,204 @@
+"""Ranks runs at a step that all have reached, and says how they differ."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import count
+from typing import Any
+
+from runlore.compare import scores, settings
+from runlore.compare.settings import Link
+from runlore.config import Config
+from runlore.diagnose import explain
+from runlore.errors import RunloreError
+from runlore.readers import folders
+from runlore.readers.many import Found
+from runlore.report import SCHEMA_VERSION, Report, strict_json
+from runlore.words import listing, suggestion
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One run of a comparison. `value` is NaN for a run that was dead by then."""
+
+    path: str
+    label: str
+    report: Report | None
+    value: float | None = None
+    standard_error: float | None = None
+    # None where the noise cannot be told.
+    within_noise_of_best: bool | None = None
+    within_noise_of_previous: bool | None = None
+    parts_from_best_at: int | None = None
+    # Why it is not ranked.
+    why: str | None = None
+
+    @property
+    def faults(self) -> list[str]:
+        return [f.rule for f in self.report.findings if f.reaches("warning")] if self.report else []
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str | None
+    greater_is_better: bool | None
+    at_step: int | None
+    ranked: list[Entry]
+    unranked: list[Entry]
+    # The recovered settings that differ among the ranked runs.
+    differing: list[str]
+    links: list[Link]
+
+    def to_dict(self) -> dict[str, Any]:
+        def described(entry: Entry) -> dict[str, Any]:
+            fields = {name: value for name, value in vars(entry).items() if name != "report"}
+            if not (report := entry.report):
+                return {"path": entry.path, "label": entry.label, "error": entry.why}
+            return fields | {
+                "objective": report.objective,
+                "status": report.progress.status,
+                "last_step": report.progress.last_step,
+                "findings": entry.faults,
+                "notes": [finding.rule for finding in report.findings if not finding.reaches("warning")],
+                "settings": {name: settings.value_of(report, name) for name in self.differing},
+            }
+
+        document = {
+            "schema_version": SCHEMA_VERSION,
+            "metric": self.metric,
+            "greater_is_better": self.greater_is_better,
+            "at_step": self.at_step,
+            "runs": [described(entry) for entry in self.ranked],
+            "not_compared": [described(entry) for entry in self.unranked if entry.report],
+            "unreadable": [described(entry) for entry in self.unranked if not entry.report],
+            "differing_settings": self.differing,
+            "goes_with_better": [asdict(link) for link in self.links],
+        }
+        return {key: strict_json(value) for key, value in document.items()}
+
+
+def compare(
+    found: Sequence[Found],
+    config: Config,
+    metric: str | None = None,
+    greater_is_better: bool | None = None,
+    at_step: int | None = None,
+) -> Comparison:
+    entries = [
+        Entry(
+            one.path,
+            label,
+            explain(one.run, ignore=config.ignore, options=config.options) if one.run else None,
+            why=one.error,
+        )
+        for one, label in zip(found, _labels(found), strict=True)
+    ]
+    reports = {place: entry.report for place, entry in enumerate(entries) if entry.report}
+    if not reports:
+        raise RunloreError(listing([f"{entry.path}: {entry.why}" for entry in entries], 3))
+    if metric and not any(metric in report.run for report in reports.values()):
+        known = {name for report in reports.values() for name in report.run.metrics}
+        raise RunloreError(f"no run logs {metric!r}.{suggestion(metric, sorted(known))}")
+    metric, at_step, refusals = _terms(reports, metric, at_step)
+    unranked = [
+        Entry(entry.path, entry.label, entry.report, why=refusals.get(place, entry.why))
+        for place, entry in enumerate(entries)
+        if place in refusals or not entry.report
+    ]
+    rivals = [(entries[place], report) for place, report in reports.items() if place not in refusals]
+    if not (rivals and metric and at_step is not None):
+        return Comparison(metric, None, None, [], unranked, [], [])
+    higher = scores.is_higher_better(metric) if greater_is_better is None else greater_is_better
+    ranked = _ranked(rivals, metric, higher, at_step)
+    in_order = [entry.report for entry in ranked if entry.report]
+    differing = settings.differing(in_order)
+    values = [_as_loss(entry.value or 0, higher) for entry in ranked]
+    return Comparison(
+        metric, higher, at_step, ranked, unranked, differing, settings.links(in_order, values, differing)
+    )
+
+
+def _terms(
+    reports: dict[int, Report], metric: str | None, at_step: int | None
+) -> tuple[str | None, int | None, dict[int, str]]:
+    """The metric and step to compare on, and the reason for each run that must be left out."""
+    refusals = {place: "its log has no step numbers" for place, r in reports.items() if not r.run.has_steps}
+
+    def left() -> dict[int, Report]:
+        return {place: report for place, report in reports.items() if place not in refusals}
+
+    if not metric and left():
+        objective = Counter(report.objective for report in left().values()).most_common(1)[0][0]
+        refusals |= {
+            p: f"its objective is {r.objective}, not {objective}"
+            for p, r in left().items()
+            if r.objective != objective
+        }
+        metric = scores.fitting_metric(list(left().values()))
+    refusals |= {
+        p: f"it does not log {metric or 'a loss or reward'}"
+        for p, r in left().items()
+        if (metric or "") not in r.run
+    }
+    if not (metric and left()):
+        return metric, None, refusals
+    spans = {place: report.run[metric].span() for place, report in left().items()}
+    ends = sorted(last for _, last in spans.values())
+    # One run that died at once must not have all the others judged on their first steps.
+    least = at_step or (0.05 * ends[len(ends) // 2] if len(ends) > 2 else 0)
+    refusals |= {
+        p: f"its {metric} ends too soon, at step {last:,}" for p, (_, last) in spans.items() if last < least
+    }
+    if not left():
+        return metric, None, refusals
+    step = at_step or scores.common_step([report.run[metric] for report in left().values()], metric)
+    refusals |= {p: f"its {metric} begins after step {step:,}" for p in left() if spans[p][0] > step}
+    return metric, step, refusals
+
+
+def _ranked(rivals: list[tuple[Entry, Report]], metric: str, higher: bool, step: int) -> list[Entry]:
+    scored = [(scores.score(report, metric, step), entry, report) for entry, report in rivals]
+    scored.sort(key=lambda item: _as_loss(item[0].value, higher))
+    best, _, leader = scored[0]
+    return [
+        Entry(
+            entry.path,
+            entry.label,
+            report,
+            score.value,
+            score.error,
+            score.ties(best) if place else None,
+            score.ties(scored[place - 1][0]) if place else None,
+            scores.parting_step(leader, report, metric, step) if place else None,
+        )
+        for place, (score, entry, report) in enumerate(scored)
+    ]
+
+
+def _as_loss(value: float, higher: bool) -> float:
+    """The lower the better, with NaN the worst."""
+    return math.inf if math.isnan(value) else -value if higher else value
+
+
+def _labels(found: Sequence[Found]) -> list[str]:
+    """The tracker's name for each run, or else as few of the last parts of its path as tell it apart."""
+    paths = [tuple(re.split(r"[/\\]", one.path.rstrip("/\\"))) for one in found]
+    for is_inner in (folders.STATE_NAMES.__contains__, folders.is_checkpoint):
+        paths = [parts[:-1] if len(parts) > 1 and is_inner(parts[-1]) else parts for parts in paths]
+    depth = next(n for n in count(1) if len({parts[-n:] for parts in paths}) == len(set(paths)))
+    labels = []
+    for one, parts in zip(found, paths, strict=True):
+        place, runs = one.run.source.position if one.run else (1, 1)
+        labels.append(
+            (one.run.source.name if one.run else None) or "/".join(parts[-depth:]) + f" #{place}" * (runs > 1)
+        )
+    # Two stores can each have a run of one name.
+    times = Counter(labels)
+    labels = [
+        label if times[label] == 1 else f"{label} in {'/'.join(parts[-depth:])}"
+        for label, parts in zip(labels, paths, strict=True)
+    ]
+    times = Counter(labels)
+    return [label if times[label] == 1 else f"{label} ({place})" for place, label in enumerate(labels, 1)]

@@ -1,0 +1,106 @@
+"""A run's value of a metric at a step, how noisy that is, and where two runs part."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from runlore.errors import RunloreError
+from runlore.recover.objective import PREFERENCE, REINFORCEMENT, REWARD_NAMES
+from runlore.recover.selection import better_direction
+from runlore.report import Report
+from runlore.rules import voids_loss
+from runlore.run import Series
+from runlore.stats import Floats, mean, mean_error, noise, tail
+
+_REWARDS = ("eval_reward", *REWARD_NAMES)
+# A preference loss depends on beta, and accuracy does not.
+_ACCURACIES = ("eval_rewards/accuracies", "eval_accuracy", "rewards/accuracies", "accuracy")
+_WINDOW, _BINS = 0.1, 60
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    error: float | None = None
+
+    def ties(self, other: "Score") -> bool | None:
+        if self.error is None or other.error is None:
+            return self.value == other.value or None
+        return abs(self.value - other.value) <= 2 * math.hypot(self.error, other.error)
+
+
+def fitting_metric(reports: Sequence[Report]) -> str | None:
+    """The most telling one that all log, or else the one that most do."""
+    objective = reports[0].objective
+    names: tuple[str, ...] = _REWARDS if objective in REINFORCEMENT else ("eval_loss", "loss")
+    names = (*_ACCURACIES, *names) if objective in PREFERENCE else names
+    logged = {name: sum(name in report.run for report in reports) for name in names}
+    return max(names, key=logged.__getitem__) if any(logged.values()) else None
+
+
+def is_higher_better(metric: str) -> bool:
+    direction = better_direction(metric) or (
+        metric in _REWARDS or metric.removeprefix("eval_").startswith("rewards/")
+    )
+    if not direction:
+        raise RunloreError(
+            f"the name {metric!r} does not say which way is better; add --best min or --best max"
+        )
+    return direction > 0
+
+
+def common_step(series: Sequence[Series], metric: str) -> int:
+    reached = min(one.span()[1] for one in series)
+    if not metric.startswith("eval_"):
+        return reached
+    # A step at which all were evaluated needs no interpolation.
+    shared = reduce(lambda steps, one: steps[np.isin(steps, one.steps)], series, series[0].steps)
+    return int(shared[-1]) if len(shared) and shared[-1] >= 0.8 * reached else reached
+
+
+def score(report: Report, metric: str, step: int) -> Score:
+    series = report.run[metric]
+    so_far = series.between(0, step)
+    died = any(voids_loss(f) and f.spans and f.spans[0][0] <= step <= f.spans[-1][1] for f in report.findings)
+    if (died and not metric.startswith("eval_")) or not np.isfinite(so_far.values[-1]):
+        return Score(math.nan)
+    values = so_far.finite.values
+    if metric.startswith("eval_"):
+        value = float(np.interp(step, series.finite.steps, series.finite.values))
+        return Score(value, noise(tail(values, 0.5, 5)) if len(values) >= 5 else None)
+    window = so_far.finite.between((1 - _WINDOW) * step + 1).values
+    window = window if len(window) else values[-1:]
+    error = mean_error(tail(values, 0.3, 6), len(window)) if len(values) >= 6 else None
+    return Score(mean(window), error)
+
+
+def parting_step(leader: Report, other: Report, metric: str, step: int) -> int | None:
+    """From where on their curves stay apart beyond the noise. None if they do not."""
+    # Training rows are closer together than evaluations.
+    finer = metric.removeprefix("eval_")
+    for name in dict.fromkeys((finer, metric)):
+        ours, theirs = (report.run[name].finite.between(0, step) for report in (leader, other))
+        if (bins := min(len(ours), len(theirs), _BINS)) < 4:
+            continue
+        first, last = max(ours.span()[0], theirs.span()[0]), min(ours.span()[1], theirs.span()[1])
+        edges = np.linspace(first, last, bins + 1)
+        levels, others = _levels(ours, edges), _levels(theirs, edges)
+        gap, scatter = others - levels, noise(others - levels)
+        late = tail(gap, 0.15, 2)
+        apart, floor = abs(mean(late)), 0.01 * abs(float(levels[-1]))
+        if last > first and apart > max(2.5 * scatter / math.sqrt(len(late)), floor):
+            # The start of the closing stretch that is, summed up, furthest beyond the noise.
+            excess = gap * np.sign(mean(late)) - min(apart / 2, max(scatter, floor))
+            onset = int(excess[::-1].cumsum()[::-1].argmax())
+            return round(mean(edges[onset : onset + 2])) if onset else 0
+    return None
+
+
+def _levels(series: Series, edges: Floats) -> Floats:
+    """The mean of the curve between each two edges."""
+    sums = np.append(0, ((series.values[1:] + series.values[:-1]) / 2 * np.diff(series.steps)).cumsum())
+    levels: Floats = np.diff(np.interp(edges, series.steps, sums)) / np.maximum(np.diff(edges), 1e-9)
+    return levels

@@ -1,0 +1,260 @@
+"""A guard's work during one call of `trainer.train()`, in one process."""
+
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from runlore.files import replacing
+from runlore.guard import checkpoints
+from runlore.guard.probe import Probe, why_no_restore
+from runlore.guard.snapshots import NoRoom, Snapshots, lower_rate
+from runlore.live.history import History, as_row, trains
+from runlore.live.monitor import Monitor
+from runlore.live.referee import RATE_FACTOR, Mode, Order, Referee
+from runlore.readers.arguments import given_by
+from runlore.readers.guard_record import RECORD_KEY, as_line, as_record, from_record
+from runlore.readers.trainer_state import state_from
+from runlore.rules import NAN_RULE
+from runlore.words import printable
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: Mode
+    max_tries: int
+    snapshot_memory: int
+    ignore: tuple[str, ...]
+    options: Mapping[str, Mapping[str, float]]
+
+
+def say(text: str) -> None:
+    # Through tqdm, which keeps its bar whole.
+    tqdm.write(printable(text), file=sys.stderr)
+
+
+class Duty:
+    """Only the leader's referee judges; every process measures, and carries out the orders."""
+
+    def __init__(self, settings: Settings, trainer: Any, args: Any, state: Any, is_leader: bool) -> None:
+        self._settings, self._trainer, self._args, self._state = settings, trainer, args, state
+        self._is_leader = is_leader
+        record = (getattr(state, "stateful_callbacks", None) or {}).get(RECORD_KEY, {})
+        # A stop that was saved has been overruled by resuming.
+        earlier = [item for item in from_record(record) if item.action != "stop"]
+        self.referee = Referee(settings.mode, self._monitor(), settings.max_tries, earlier)
+        self.referee.has_changed = bool(record)
+        self._can_withhold = not why_no_restore(trainer)
+        self._snapshots: Snapshots | None = None
+        self._turned_filter_on = False
+        self._checkpoints = checkpoints.Checkpoints(args, state)
+        self._rate_factor = self.referee.rate_factor
+        self._order = Order()
+        # This step's loss, gradient norm and rate.
+        self._measured: tuple[float, float | None, float] = (math.nan, math.nan, math.nan)
+        self._withheld = self._save_is_owed = self._evaluation_is_owed = self.stopped = False
+        self._last_snapshot = state.global_step
+        self.last_good_checkpoint: Path | None = None
+        self.probe = Probe(trainer) if trainer else None
+
+    def _monitor(self) -> Monitor:
+        step, history, resumes = self._state.global_step, History(), list[int]()
+        if step and (memory := checkpoints.load_memory(self._checkpoint(step))):
+            history, resumes = memory
+        elif step and (not self._trainer or self._args.logging_steps == 1):
+            # Rows that average many steps would make single steps look wild.
+            for row in map(as_row, self._state.log_history):
+                if trains(row) and row["step"] <= step:
+                    history.add(row)
+        state = replace(state_from(vars(self._state)), told_to_stop=False, best_metric=None)
+        given = given_by(getattr(self._args, "__dict__", {}), "the run's arguments")
+        settings = self._settings
+        return Monitor(
+            state,
+            given,
+            settings.ignore,
+            settings.options,
+            history,
+            resumes + [step] * bool(step),
+            bool(self._trainer),
+        )
+
+    def check_resume(self) -> None:
+        """No log shows this, and the loss often hardly does."""
+        optimizer, step = self._trainer and self._trainer.optimizer, self._state.global_step
+        if step and self._can_withhold and "betas" in optimizer.param_groups[0] and not optimizer.state:
+            self.referee.warn(
+                step, "The run was resumed without the optimiser's state, so Adam starts afresh."
+            )
+
+    def prepare_to_restore(self, processes: int) -> str | None:
+        """Take the first snapshot, or say why there can be none."""
+        if obstacle := why_no_restore(self._trainer):
+            return obstacle
+        trainer, memory = self._trainer, self._settings.snapshot_memory
+        try:
+            self._snapshots = Snapshots(trainer.model, trainer.optimizer, memory, self._folder, processes)
+        except NoRoom as lack:
+            return str(lack)
+        self._snapshots.take(self._state.global_step)
+        if not self._args.logging_nan_inf_filter:
+            # Without it one NaN stays in the Trainer's running total, and in every row after it.
+            self._args.logging_nan_inf_filter = self._turned_filter_on = True
+        return None
+
+    def fall_back_to_stop(self, obstacle: str) -> None:
+        self.referee.mode = "stop"
+        if self._snapshots:
+            self._snapshots.discard()
+        self._snapshots = None
+        if self._is_leader:
+            say(f"runlore guard cannot restore this run, because {obstacle}. It falls back to stop.")
+
+    def before_update(self, loss: float, norm: float | None) -> None:
+        assert self.probe is not None
+        group = self._trainer.optimizer.param_groups[0]
+        self._measured = (loss, norm, float(group["lr"]))
+        # fp16's scaler skips such a step itself, and must see it to lower its scale.
+        overflowed = norm is not None and not math.isfinite(norm) and not self.probe.has_scaler
+        overflowed = overflowed and NAN_RULE not in self._settings.ignore
+        self._withheld = (
+            self.referee.mode != "warn" and self._can_withhold and (overflowed or loss > self._order.ceiling)
+        )
+        if self._withheld:
+            self.probe.withhold_update()
+            if self._snapshots:
+                self._snapshots.mend_statistics()
+
+    def judge_step(self, is_last: bool) -> Order | None:
+        assert self.probe is not None
+        metrics, step = self.probe.step_metrics(), self._state.global_step
+        if not self._is_leader:
+            return None
+        loss, norm, rate = self._measured
+        snapshots = self._snapshots.steps if self._snapshots else []
+        if self._withheld and (norm is None or math.isfinite(norm)):
+            return self.referee.after_bad_batch(step, loss)
+        if self._withheld:
+            return self.referee.after_nan(step, loss, self.probe.weights_are_finite(), snapshots)
+        row = {"step": step, "epoch": self._state.epoch, "loss": loss, **metrics}
+        row["learning_rate"] = rate / self.referee.rate_factor
+        if norm is not None:
+            row["grad_norm"] = norm
+        return self.referee.after_step(as_row(row), snapshots, is_last)
+
+    def judge_row(self, logs: Mapping[str, Any]) -> Order | None:
+        """A logged row is judged only where the steps themselves cannot be measured."""
+        row = as_row({**logs, "step": self._state.global_step})
+        if trains(row) and self.probe:
+            self.probe.row_was_logged()
+        elif trains(row) and self._is_leader:
+            return self.referee.after_step(row)
+        elif self._is_leader and any(name.startswith("eval_") for name in row) and self._order.sound:
+            self.referee.monitor.add_evaluation(row)
+        return self._order
+
+    def carry_out(self, order: Order, control: Any) -> None:
+        self._order, step = order, self._state.global_step
+        if self._snapshots and order.restore is not None:
+            self._snapshots.restore(order.restore)
+            self._last_snapshot = step
+        elif self._snapshots and order.calm and step - self._last_snapshot >= self._snapshots.interval:
+            self._snapshots.take(step)
+            self._last_snapshot = step
+        if order.lower_rate:
+            lower_rate(self._trainer.optimizer, self._trainer.lr_scheduler, RATE_FACTOR)
+            self._rate_factor *= RATE_FACTOR
+        self._publish()
+        if order.stop:
+            # A run's closing checkpoint is never withheld, but set aside once it is saved.
+            is_closing = control.should_training_stop and control.should_save
+            self.stopped = control.should_training_stop = True
+            control.should_save = is_closing or (order.sound and self._args.save_strategy != "no")
+            control.should_evaluate = False
+            self._checkpoints.before_save()
+        else:
+            self.mind_the_save(control)
+
+    def mind_the_save(self, control: Any) -> None:
+        """Put off a save while the weights are in doubt, and keep it from rotating out the last good one."""
+        if self.referee.mode == "warn":
+            return
+        if self.stopped:
+            control.should_save = False
+            return
+        wanted, sound = control.should_save or self._save_is_owed, self._order.sound
+        control.should_save, self._save_is_owed = wanted and sound, wanted and not sound
+        # The best checkpoint is found by the step of its evaluation, so the two must stay together.
+        if wanted and getattr(self._args, "metric_for_best_model", None):
+            due = control.should_evaluate or self._evaluation_is_owed
+            control.should_evaluate, self._evaluation_is_owed = due and sound, due and not sound
+        if control.should_save:
+            self._checkpoints.before_save()
+
+    def saved(self) -> None:
+        self._checkpoints.after_save()
+        if self._is_leader:
+            checkpoints.save_memory(self._checkpoint(self._state.global_step), self.referee.monitor)
+            if self.stopped and not self._order.sound:
+                self._checkpoints.set_aside(self.referee.last_good_step or 0)
+            self._checkpoints.rotate(cautiously=True)
+
+    def finish(self) -> None:
+        if not self._is_leader:
+            return
+        if self.stopped:
+            self._name_last_good_checkpoint()
+            # A script that never calls `save_state` would leave no trace of why it ended.
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with replacing(self._folder / "trainer_state.json") as draft:
+                self._state.save_to_json(str(draft))
+            return
+        self.referee.monitor.survey(final=True)
+        self.referee.report(self._state.global_step)
+        self._publish()
+        if self._state.global_step >= self._state.max_steps and not self.referee.monitor.standing:
+            self._checkpoints.rotate(cautiously=False)
+
+    def release(self) -> None:
+        """Leave the Trainer as it was found."""
+        self._checkpoints.put_limit_back()
+        if self._turned_filter_on:
+            self._args.logging_nan_inf_filter = self._turned_filter_on = False
+        if self.probe:
+            self.probe.detach()
+        if self._snapshots:
+            self._snapshots.discard()
+        if self._trainer and self._rate_factor != 1:
+            lower_rate(self._trainer.optimizer, self._trainer.lr_scheduler, 1 / self._rate_factor)
+            self._rate_factor = 1
+
+    def _name_last_good_checkpoint(self) -> None:
+        good = self._state.global_step if self._order.sound else self.referee.last_good_step or 0
+        self.last_good_checkpoint = self._checkpoints.last_good(good)
+        if self.last_good_checkpoint:
+            say(f"runlore guard ended the run. Its last good checkpoint is {self.last_good_checkpoint}.")
+        else:
+            say("runlore guard ended the run. No checkpoint is left from before the fault.")
+
+    def _publish(self) -> None:
+        if not self._is_leader:
+            return
+        referee = self.referee
+        for item in referee.news:
+            say(as_line(item))
+            if item.action in ("rollback", "stop"):
+                self._checkpoints.set_aside(item.first_step - 1)
+        if referee.has_changed and hasattr(self._state, "stateful_callbacks"):
+            self._state.stateful_callbacks[RECORD_KEY] = as_record(referee.interventions)
+        referee.news, referee.has_changed = [], False
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self._args.output_dir)
+
+    def _checkpoint(self, step: int) -> Path:
+        return self._folder / f"checkpoint-{step}"

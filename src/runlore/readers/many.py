@@ -1,0 +1,84 @@
+"""Every run that some paths name, with each run's checkpoints as one, and the ones that cannot be read."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from runlore.errors import RunloreError
+from runlore.readers import folders, locate, read_path
+from runlore.readers.folders import RunFolder, Search
+from runlore.readers.merge import is_same_run
+from runlore.readers.sources import read_run_folder
+from runlore.readers.trees import Disk, Refusal, Tree, cause_of
+from runlore.run import Run
+
+
+@dataclass(frozen=True)
+class Found:
+    path: str
+    run: Run | None = None
+    error: str | None = None
+
+
+def load_many(paths: Sequence[str]) -> list[Found]:
+    by_run: dict[tuple[str, int], Found] = {}
+    for found in (found for path in paths for found in _under(path)):
+        key = (_home(found.path), found.run.source.position[0] if found.run else 1)
+        by_run[key] = max(by_run.get(key, found), found, key=lambda one: one.run.last_step if one.run else -1)
+    return list(by_run.values())
+
+
+def _home(path: str) -> str:
+    """The same for all checkpoints of a run, however they are spelt."""
+    path = path if "://" in path else os.path.realpath(path)
+    path = folders.parent_of(path) if folders.name_of(path) in folders.STATE_NAMES else path
+    return folders.parent_of(path) if folders.is_checkpoint(folders.name_of(path)) else path
+
+
+def _under(name: str) -> Iterator[Found]:
+    try:
+        tree, path = locate(name)
+        is_sweep = path != "-" and tree.is_folder(path) and not folders.is_checkpoint(folders.name_of(path))
+        runs = sorted(Search(tree).runs(path), key=lambda run: run.path) if is_sweep else []
+        files, inner = _others(tree, path, runs) if is_sweep else ([], [])
+    except (RunloreError, Refusal, OSError) as error:
+        yield Found(name, error=cause_of(error))
+        return
+    known = [one for run in runs for one in _tried(run.path, partial(read_run_folder, tree, run))]
+    yield from known
+    for other in [*files, *inner] or [path] * (not runs):
+        for one in _tried(other, partial(read_path, tree, other)):
+            # Beside runs, a loose file is often no log at all, or the console output of one of them.
+            is_copy = one.run and any(old.run and is_same_run(old.run, one.run) for old in known)
+            if not (known and other in files and (one.error or is_copy)):
+                yield one
+
+
+def _tried(path: str, read: Callable[[], list[Run]]) -> list[Found]:
+    try:
+        return [Found(path, run) for run in read()]
+    except (RunloreError, Refusal, OSError) as error:
+        return [Found(path, error=cause_of(error))]
+
+
+def _others(tree: Tree, folder: str, runs: list[RunFolder]) -> tuple[list[str], list[str]]:
+    """The files and folders in a sweep that may be runs, though no log in them has a usual name."""
+    if not isinstance(tree, Disk) or any(
+        run.path == folder and (run.is_output_folder or run.error) for run in runs
+    ):
+        return [], []
+    taken = {Path(path).relative_to(folder).parts[:1] for run in runs for path in (run.path, *run.files)}
+    inner = [
+        entry.path
+        for entry in sorted(tree.entries(folder))
+        if entry.is_folder
+        and not entry.is_link
+        and entry.name[0] != "."
+        and (entry.name,) not in taken
+        and (folders.loose_files(tree, entry.path) or folders.checkpoints_in(Path(entry.path)))
+    ]
+    return [
+        path for path in folders.loose_files(tree, folder) if (folders.name_of(path),) not in taken
+    ], inner

@@ -1,0 +1,134 @@
+"""Reads the files of one run's folder, and makes one `Run` of them."""
+
+from dataclasses import replace
+
+from runlore.errors import RunloreError
+from runlore.readers.arguments import joined, read_beside
+from runlore.readers.folders import RunFolder, is_checkpoint, name_of, parent_of
+from runlore.readers.formats import is_events, read_bytes
+from runlore.readers.limits import MAX_BYTES
+from runlore.readers.trainer_state import stream_state
+from runlore.readers.trees import Tree, cause_of, read_within_limit
+from runlore.run import Run, numbered
+
+_LONG_FILE = 1 << 22
+# Events hold single precision, and a table whatever it was saved with.
+_MOST_PRECISE_FIRST = ("trainer_state", "wandb", "mlflow", "trackio", "jsonl", "tensorboard", "csv")
+
+
+def read_file(tree: Tree, path: str) -> list[Run]:
+    if _LONG_FILE < tree.stamp(path).size <= MAX_BYTES and (file := tree.stream(path)):
+        with file:
+            if run := stream_state(file, path):
+                return [run]
+    return read_bytes(read_within_limit(tree, path), path, lambda: _journal(tree, path))
+
+
+def _journal(tree: Tree, path: str) -> bytes:
+    try:
+        return read_within_limit(tree, f"{path}-wal")
+    except OSError:
+        return b""
+
+
+def with_surroundings(tree: Tree, run: Run, folder: RunFolder) -> Run:
+    """Adds the settings in the files beside the log, and the checkpoints that are there."""
+    beside = name_of(parent_of(run.source.path))
+    own = [path for path in folder.side_files if is_checkpoint(beside) and name_of(parent_of(path)) == beside]
+    shared = [path for path in folder.side_files if name_of(parent_of(path)) == name_of(folder.path)]
+    given, unread = read_beside(tree, [*own, *shared])
+    checkpoints = tuple(folder.checkpoints) or run.checkpoints
+    return replace(
+        run, given=joined(given, run.given), unread=(*run.unread, *unread), checkpoints=checkpoints
+    )
+
+
+def read_run_folder(tree: Tree, folder: RunFolder) -> list[Run]:
+    """One run, unless the folder has nothing but a store or a table of several."""
+    if folder.error:
+        raise RunloreError(folder.error)
+    reading = _Reading(tree, folder)
+    state, others = reading.fullest_state(), reading.other_logs()
+    if not state and not others:
+        raise RunloreError(reading.unread[0])
+    others.sort(key=lambda runs: _MOST_PRECISE_FIRST.index(runs[0].source.format))
+    runs = [state] if state else others.pop(0)
+    if others:
+        from runlore.readers.merge import is_same_run, merged
+
+        for candidates in others:
+            same = next((run for run in reversed(candidates) if is_same_run(runs[-1], run)), None)
+            last = merged(runs[-1], same) if same else runs[-1]
+            # In an output folder, any other run is a leftover of an earlier launch.
+            strangers = [run for run in candidates if run is not same and not folder.is_output_folder]
+            runs = [*strangers, *runs[:-1], last]
+    runs[-1] = with_surroundings(tree, replace(runs[-1], unread=tuple(reading.unread)), folder)
+    return numbered(runs)
+
+
+class _Reading:
+    def __init__(self, tree: Tree, folder: RunFolder) -> None:
+        self._tree, self._folder = tree, folder
+        self.unread: list[str] = []
+
+    def fullest_state(self) -> Run | None:
+        """The top one may be stale, and the newest checkpoint's half-written."""
+        best: Run | None = None
+        cut = []
+        for path, step in self._folder.states:
+            if best and step is not None and _fullness(best)[:2] >= (step, True):
+                break
+            try:
+                run = read_file(self._tree, path)[-1]
+            except (RunloreError, OSError) as error:
+                self._note(path, error)
+                continue
+            cut += [path] * ("truncated" in run.source.repairs)
+            best = max(best or run, run, key=_fullness)
+        for path in (path for path in cut if best and path != best.source.path):
+            self._note(path, RunloreError("it is cut short"))
+        return best
+
+    def other_logs(self) -> list[list[Run]]:
+        """The runs in each log, with all event files as one log."""
+        found, events = [], {}
+        for path in self._folder.logs:
+            try:
+                if "tfevents" in name_of(path) and is_events(data := read_within_limit(self._tree, path)):
+                    events[path] = data
+                else:
+                    found.append(read_file(self._tree, path))
+            except (RunloreError, OSError) as error:
+                self._note(path, error)
+        found += [self._events(events)] if events else []
+        for store, files in self._folder.stores:
+            from runlore.readers.formats.mlflow import read_file_store
+
+            try:
+                found.append(read_file_store(self._tree, store, files))
+            except (RunloreError, OSError) as error:
+                self._note(store, error)
+        return [runs for runs in found if runs]
+
+    def _events(self, files: dict[str, bytes]) -> list[Run]:
+        from runlore.readers.formats.tensorboard import read_events
+
+        newest = max(files, key=name_of)
+        try:
+            runs = read_events(list(files.values()), newest, [])
+        except RunloreError as error:
+            self._note(newest if len(files) == 1 else "one of the event files", error)
+            return []
+        if not runs and not self._folder.is_output_folder:
+            self._note(newest, RunloreError("it holds no loss, reward or learning rate yet"))
+        return runs
+
+    def _note(self, path: str, error: Exception) -> None:
+        inside = path.removeprefix(self._folder.path).lstrip("/\\")
+        self.unread.append(f"{inside}: {cause_of(error)}" if inside else cause_of(error))
+
+
+def _fullness(run: Run) -> tuple[int, bool, int]:
+    whole = "truncated" not in run.source.repairs
+    logged = max((int(series.steps[-1]) for series in run.metrics.values()), default=0)
+    return run.last_step if whole else logged, whole, run.records

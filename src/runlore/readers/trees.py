@@ -1,0 +1,85 @@
+"""Where files are listed and read: the local disk, or anything else that can do those things."""
+
+import os
+import stat
+from pathlib import Path
+from typing import IO, NamedTuple, Protocol
+
+from runlore.readers.decode import read_stream, too_large
+from runlore.readers.limits import MAX_BYTES
+
+
+class Entry(NamedTuple):
+    path: str
+    name: str
+    is_folder: bool
+    is_link: bool = False
+
+
+class Stamp(NamedTuple):
+    """Changes whenever a file does."""
+
+    size: int
+    version: str
+
+
+class Refusal(Exception):
+    """Holds for a whole tree, so that no other file in it is worth trying."""
+
+
+class Tree(Protocol):
+    """Each method raises OSError where it cannot."""
+
+    def is_folder(self, path: str) -> bool: ...
+
+    def entries(self, folder: str) -> list[Entry]: ...
+
+    def stamp(self, path: str) -> Stamp: ...
+
+    def read(self, path: str) -> bytes: ...
+
+    def stream(self, path: str) -> IO[bytes] | None:
+        """The open file, or None if it is to be read whole: a reader that gives up on it starts again."""
+
+
+class Disk:
+    def is_folder(self, path: str) -> bool:
+        return Path(path).is_dir()
+
+    def entries(self, folder: str) -> list[Entry]:
+        with os.scandir(folder) as found:
+            return [Entry(e.path, e.name, _is_folder(e), e.is_symlink()) for e in found]
+
+    def stamp(self, path: str) -> Stamp:
+        status = Path(path).stat()
+        if not stat.S_ISREG(status.st_mode):
+            # Opening a pipe that happens to lie in a folder would wait for ever.
+            raise OSError(0, "not a regular file")
+        return Stamp(status.st_size, str(status.st_mtime_ns))
+
+    def read(self, path: str) -> bytes:
+        with Path(path).open("rb") as file:
+            status = os.fstat(file.fileno())
+            return file.read() if stat.S_ISREG(status.st_mode) else read_stream(file)
+
+    def stream(self, path: str) -> IO[bytes] | None:
+        return Path(path).open("rb")
+
+
+def read_within_limit(tree: Tree, path: str) -> bytes:
+    if tree.stamp(path).size > MAX_BYTES:
+        raise too_large()
+    return tree.read(path)
+
+
+def cause_of(error: Exception) -> str:
+    return (
+        (error.strerror or str(error) or "unreadable").lower() if isinstance(error, OSError) else str(error)
+    )
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False

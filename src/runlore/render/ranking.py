@@ -1,0 +1,194 @@
+"""A comparison as sentences and a table: for a terminal, for Markdown, and in pieces for the page."""
+
+import math
+from collections.abc import Iterator
+
+from runlore.compare import Comparison, Entry
+from runlore.compare.settings import Link, value_of
+from runlore.render.markdown import cell, inline
+from runlore.render.parts import value_text
+from runlore.render.terminal import Screen
+from runlore.report import Finding
+from runlore.words import count, listing, number, printable, shorten
+
+_SHORT_NAMES = {
+    "learning_rate": "lr", "lr_scheduler_type": "schedule", "warmup_steps": "warmup", "max_steps": "steps",
+    "effective_batch_size": "batch", "per_device_train_batch_size": "device batch",
+    "num_train_epochs": "epochs", "gradient_accumulation_steps": "accumulation",
+}  # fmt: skip
+_MOST_SETTINGS, _WIDEST_LABEL, _ROOM_FOR_FINDINGS = 6, 36, 8
+
+
+def headline(comparison: Comparison) -> str:
+    if len(comparison.ranked) < 2:
+        return "These runs cannot be compared." if comparison.unranked else "There is only one run."
+    best, ties = comparison.ranked[0], sum(bool(entry.within_noise_of_best) for entry in comparison.ranked)
+    if math.isnan(best.value or 0):
+        return f"No run has a finite {comparison.metric}."
+    if ties == len(comparison.ranked) - 1:
+        return "No run is better than the rest beyond the noise."
+    if best.report and best.report.severity == "error":
+        return f"{best.label} leads at step {comparison.at_step:,}, but went wrong."
+    if comparison.ranked[1].within_noise_of_best is None:
+        return f"{best.label} is ahead."
+    return f"{best.label} is best" + (f", with {count(ties, 'other')} within its noise." if ties else ".")
+
+
+def sentences(comparison: Comparison) -> Iterator[str]:
+    ranked, metric = comparison.ranked, comparison.metric
+    if len(ranked) < 2 or not metric:
+        return
+    how = "" if metric.startswith("eval_") else ", averaged over the last tenth of the way"
+    direction = "higher" if comparison.greater_is_better else "lower"
+    yield (
+        f"{count(len(ranked), 'run')} ranked on {metric} ({direction} is better) at step "
+        f"{comparison.at_step:,}{how}."
+    )
+    if any(entry.standard_error is None and math.isfinite(entry.value or 0) for entry in ranked):
+        yield "There are too few values to tell each gap from noise."
+    ends = {entry.label: entry.report.run[metric].span()[1] for entry in ranked if entry.report}
+    shortest = min(ends, key=ends.__getitem__)
+    if shortest and ends[shortest] == comparison.at_step and ends[shortest] < 0.8 * max(ends.values()):
+        yield f"That is where {shortest} ends; `--at-step` ranks the others further on."
+    if len(ranked) == 2 and (step := ranked[1].parts_from_best_at) is not None:
+        yield f"They part {f'near step {step:,}' if step else 'from the start'}."
+    for severity, verb in (("error", "Went wrong"), ("warning", "Needing attention")):
+        faulty = [
+            f"{e.label} ({listing(_names(e), 2)})"
+            for e in ranked
+            if e.report and e.report.severity == severity
+        ]
+        yield from [f"{verb}: {listing(faulty, 4)}."] * bool(faulty)
+    if not comparison.differing:
+        yield "No recovered setting differs."
+        return
+    yield f"They differ in {listing(comparison.differing, 8)}."
+    yield from map(_link_sentence, comparison.links[:3])
+    if not comparison.links and len(ranked) > 2:
+        yield "No setting goes with the better results beyond chance."
+
+
+def _link_sentence(link: Link) -> str:
+    if link.best is None:
+        return f"A {link.trend} {link.settings[0]} goes with better results."
+    pairs = [f"{name}={value_text(value)}" for name, value in zip(link.settings, link.best, strict=True)]
+    return f"Runs with {listing(pairs)}{', which changed together,' * (len(pairs) > 1)} rank best on average."
+
+
+def setting_heading(name: str) -> str:
+    return _SHORT_NAMES.get(name, name)
+
+
+def setting_text(entry: Entry, name: str) -> str:
+    value = entry.report and value_of(entry.report, name)
+    return "?" if value is None else value_text(value)
+
+
+def value_and_error(entry: Entry) -> tuple[str, str]:
+    """The value, to the digits that its noise leaves."""
+    value, error = entry.value or 0.0, entry.standard_error
+    if not error or not math.isfinite(value) or not 1e-5 <= error < 100:
+        return number(value, 4), number(error, 1) if error else ""
+    decimals = max(2, 1 - math.floor(math.log10(error)))
+    return f"{value:.{min(decimals, 4)}f}", f"{error:.{min(decimals, 4)}f}"
+
+
+def parting_text(entry: Entry) -> str:
+    step = entry.parts_from_best_at
+    return "" if step is None else f"{step:,}" if step else "start"
+
+
+def telling(entry: Entry) -> list[Finding]:
+    """The faults that no other explains, and the errors that follow from them."""
+    findings = entry.report.findings if entry.report else ()
+    return [f for f in findings if f.severity == "error" or (f.reaches("warning") and not f.caused_by)]
+
+
+def _names(entry: Entry) -> list[str]:
+    return [finding.rule for finding in telling(entry)]
+
+
+def _table(comparison: Comparison, settings: list[str], signs: str) -> list[list[str]]:
+    plus_minus, ties = signs.split()
+    rows = [["#", "run", str(comparison.metric), "", "parts at", *map(setting_heading, settings), "findings"]]
+    for rank, entry in enumerate(comparison.ranked, 1):
+        value, error = value_and_error(entry)
+        rows.append([
+            f"{ties * bool(entry.within_noise_of_previous)}{rank}", entry.label, value,
+            error and plus_minus + error, parting_text(entry),
+            *(setting_text(entry, name) for name in settings), ", ".join(_names(entry)),
+        ])  # fmt: skip
+    return rows
+
+
+def _key(comparison: Comparison, signs: str) -> str:
+    plus_minus, ties = signs.split()
+    return (
+        f"{plus_minus} is the standard error from the log's own scatter; another seed may differ by more. "
+        + f"{ties} marks a run within noise of the one above. "
+        * any(e.within_noise_of_previous for e in comparison.ranked)
+        + '"parts at" is the step from which a run stays apart from the best.'
+    )
+
+
+def comparison_text(comparison: Comparison, screen: Screen) -> str:
+    signs = "\u00b1 \u2248" if screen.unicode else "+- ~"
+    blocks = [screen.styled(headline(comparison), "bold"), screen.wrap(" ".join(sentences(comparison)))]
+    if comparison.ranked:
+        blocks += [_aligned(comparison, screen, signs), screen.styled(_key(comparison, signs), "dim")]
+    for title, readable in (("Not compared", True), ("Unreadable", False)):
+        entries = [entry for entry in comparison.unranked if bool(entry.report) == readable]
+        lines = [line for entry in entries for line in screen.wrap(_reason(entry), "  ", "    ")]
+        blocks.append(screen.section(title, lines))
+    return "\n\n".join("\n".join(block) for block in blocks if any(block))
+
+
+def _reason(entry: Entry) -> str:
+    return f"{entry.label}: {entry.why}" + (f" (it has {listing(_names(entry))})" if entry.faults else "")
+
+
+def _aligned(comparison: Comparison, screen: Screen, signs: str) -> list[str]:
+    # Settings give way, last first, until the table fits.
+    for shown in range(min(len(comparison.differing), _MOST_SETTINGS), -1, -1):
+        table = _table(comparison, comparison.differing[:shown], signs)
+        rows = [[_shortened(printable(text)) for text in row[:-1]] for row in table]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        if (indent := sum(widths) + 2 * len(widths)) + _ROOM_FOR_FINDINGS <= screen.width:
+            break
+    lines = []
+    for row, whole, entry in zip(rows, table, [None, *comparison.ranked], strict=True):
+        cells = [
+            text.ljust(width) if place in (1, 3) else text.rjust(width)
+            for place, (text, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        style = "error" if entry and entry.report and entry.report.severity == "error" else "warning"
+        if not entry:
+            lines.append(screen.paint("  ".join([*cells, whole[-1]]), "dim"))
+        elif indent + len(whole[-1]) <= screen.width:
+            lines.append("  ".join([*cells, screen.paint(whole[-1], style)]).rstrip())
+        else:
+            below = screen.styled(whole[-1], style, " " * (widths[0] + 4)) if whole[-1] else []
+            lines += ["  ".join(cells).rstrip(), *below]
+    return lines
+
+
+def _shortened(text: str) -> str:
+    """Names in a sweep differ at their ends as often as at their starts."""
+    half = _WIDEST_LABEL // 2 - 1
+    return text if len(text) <= _WIDEST_LABEL else f"{text[:half]}..{text[-half:]}"
+
+
+def comparison_markdown(comparison: Comparison) -> str:
+    signs = "\u00b1 \u2248"
+    blocks = [f"**{inline(headline(comparison))}** {inline(' '.join(sentences(comparison)))}".rstrip()]
+    if comparison.ranked:
+        head, *rows = _table(comparison, comparison.differing[:_MOST_SETTINGS], signs)
+        lines = [f"| {' | '.join(cell(shorten(text, 200)) for text in row)} |" for row in (head, *rows)]
+        blocks += [
+            "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]),
+            inline(_key(comparison, signs)),
+        ]
+    left_out = [
+        f"- {'Not compared' if e.report else 'Unreadable'}, {inline(_reason(e))}" for e in comparison.unranked
+    ]
+    return "\n\n".join([*blocks, *["\n".join(left_out)] * bool(left_out)])

@@ -1,0 +1,65 @@
+"""Adds what a guard saw at single steps, which the logged rows may be too far apart to show."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from runlore.recover import Facts
+from runlore.report import SEVERITIES, Finding
+from runlore.rules._base import Rule
+from runlore.run import Intervention
+
+
+def with_live_findings(
+    facts: Facts, findings: list[Finding], rules: Mapping[str, Rule], ignore: Collection[str]
+) -> list[Finding]:
+    seen = [item for item in facts.run.interventions if item.rule in rules and item.rule not in ignore]
+    for stop in (item for item in seen if item.action == "stop"):
+        findings = [_stopped(facts, stop, rules[stop.rule])] + [
+            replace(finding, caused_by=stop.rule) if finding.rule == "run-ended-early" else finding
+            for finding in findings
+            if finding.rule != stop.rule
+        ]
+    undone = [item for item in seen if item.action == "rollback"]
+    for item in (*undone, *(item for item in seen if item.action == "warning")):
+        was_mended = item.action == "warning" and any(i.first_step <= item.step <= i.step for i in undone)
+        live = _undone(facts, item) if item.action == "rollback" else _seen(facts, item, rules[item.rule])
+        is_shown = any(finding.rule == item.rule and finding.reaches(live.severity) for finding in findings)
+        if not is_shown and (live.reaches("warning") or not was_mended):
+            findings = [live, *(finding for finding in findings if finding.rule != item.rule)]
+    return findings
+
+
+def _stopped(facts: Facts, stop: Intervention, rule: Rule) -> Finding:
+    return Finding(
+        "error",
+        f"The guard ended the run at {facts.at(stop.step)}. {stop.text}",
+        rule.page.fix,
+        ((stop.first_step, stop.step),),
+        {"guard": stop.action},
+        rule.page.causes,
+        last_good_step=stop.step if stop.first_step == stop.step else stop.first_step - 1,
+        rule=rule.name,
+    )
+
+
+def _undone(facts: Facts, item: Intervention) -> Finding:
+    message = f"Undone by the guard at {facts.at(item.step)}. {item.text}"
+    advice = "Nothing, unless it keeps coming back."
+    return Finding(
+        "note", message, advice, ((item.first_step, item.step),), {"guard": item.action}, rule=item.rule
+    )
+
+
+def _seen(facts: Facts, item: Intervention, rule: Rule) -> Finding:
+    severity = next(known for known in SEVERITIES if known == item.severity)
+    stands, is_ruin = severity != "note", severity == "error"
+    return Finding(
+        severity,
+        f"Seen by the guard at {facts.at(item.step)}, though the logged rows do not show it. {item.text}",
+        rule.page.fix if stands else "Look at those steps, unless the run has recovered.",
+        ((item.first_step, facts.run.last_step if stands else item.step),),
+        {"guard": item.action},
+        rule.page.causes if stands else (),
+        last_good_step=max(item.first_step - 1, 0) if is_ruin else None,
+        rule=item.rule,
+    )
