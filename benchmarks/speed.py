@@ -1,23 +1,31 @@
-"""CPU time and peak memory of `runlore LOG`, beside baselines measured in the same run.
+"""CPU time and peak memory of runlore, beside baselines and peers measured in the same run. Needs a Unix.
 
-    python benchmarks/speed.py [LOG ...]
+    python benchmarks/speed.py [--peers BIN] [--long LOG] [--fleet FOLDER]
 
-With no argument it uses the bundled example, and healthy logs of 100,000 and 1,000,000 records that it
-writes itself. Each figure is the least of several runs of a fresh process. Needs a Unix.
+The long log is one of 1,000,000 records that it writes itself, unless one is given. With `--fleet`, it also
+scans 2,000 and 20,000 runs: links to the trainer states under that folder, used again and again.
 """
 
+import argparse
 import compileall
-import json
 import os
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 
 import runlore
 
-EXAMPLE = Path(__file__).parents[1] / "src" / "runlore" / "examples" / "healthy" / "trainer_state.json"
-LARGE = 1_000_000
+import peers
+
+EXAMPLE = Path(runlore.__file__).parent / "examples" / "healthy" / "trainer_state.json"
+RUNLORE = [sys.executable, "-m", "runlore"]
+MOST_SECONDS = 60
 WRITE = """
 import json, sys, numpy as np
 total, random = int(sys.argv[1]), np.random.default_rng(0)
@@ -35,44 +43,100 @@ with open(sys.argv[2], "w") as file:
 """
 
 
-def measure(arguments: list[str], repeats: int) -> tuple[float, float]:
-    """CPU seconds and peak MiB."""
-    costs = []
-    for _ in range(repeats):
-        process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"failed: {json.dumps(arguments)}")
-        unit = 2**20 if sys.platform == "darwin" else 2**10
-        costs.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss / unit))
-    return min(cpu for cpu, _ in costs), min(memory for _, memory in costs)
+@dataclass(frozen=True)
+class Cost:
+    cpu: float
+    wall: float
+    # Of the largest single process.
+    mebibytes: float
+    finished: bool
 
 
-def compare(log: Path) -> None:
-    large = log.stat().st_size > LARGE
-    name, code = (
-        ("json.load", "import json, sys; json.load(open(sys.argv[1]))") if large else ("import numpy",) * 2
+def measure(command: list, limit: float = 3600) -> Cost:
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
-    cpu, memory = measure(["-m", "runlore", str(log)], 3 if large else 15)
-    base_cpu, base_memory = measure(["-c", code, str(log)], 3 if large else 15)
+    (timer := threading.Timer(limit, process.kill)).start()
+    _, status, usage = os.wait4(process.pid, 0)
+    timer.cancel()
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode and command[: len(RUNLORE)] == RUNLORE:
+        sys.exit(f"failed: {command}")
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return Cost(
+        usage.ru_utime + usage.ru_stime,
+        time.perf_counter() - start,
+        usage.ru_maxrss / unit,
+        process.returncode >= 0,
+    )
+
+
+def one_log(log: Path, baseline: tuple[str, str], repeats: int, peer_folder: Path | None) -> None:
+    """Each figure is the least of several fresh processes, which take turns."""
+    commands = {f"`{baseline[0]}`": [sys.executable, "-c", baseline[1], log], "runlore": [*RUNLORE, log]}
+    commands |= {name: peers.command(name, peer_folder, log) for name in peers.NAMES if peer_folder}
+    costs: dict[str, list[Cost]] = {name: [] for name in commands}
+    for name, command in [*commands.items()] * repeats:
+        # One run is enough of a tool that takes this long.
+        if not any(cost.wall > MOST_SECONDS / 6 for cost in costs[name]):
+            costs[name].append(measure(command, MOST_SECONDS))
+    least = {name: (min(c.cpu for c in own), min(c.mebibytes for c in own)) for name, own in costs.items()}
+    base_cpu, base_memory = next(iter(least.values()))
     print(
-        f"| {log.name} | {cpu:.2f} s, {memory:.0f} MiB | `{name}`: {base_cpu:.2f} s, {base_memory:.0f} MiB "
-        f"| {cpu / base_cpu:.2f} | {memory / base_memory:.2f} |"
+        f"\n| {log.stat().st_size / 1e6:.2f} MB | CPU s | Ratio | Peak MiB | Ratio |\n|---|---|---|---|---|"
     )
+    for name, (cpu, memory) in least.items():
+        over = "" if costs[name][0].finished else "over "
+        print(
+            f"| {name} | {over}{cpu:.2f} | {over}{cpu / base_cpu:.2f} | {memory:.0f} | "
+            f"{memory / base_memory:.2f} |",
+            flush=True,
+        )
+
+
+def fleet(states: list[Path], scratch: Path) -> None:
+    start = time.perf_counter()
+    with ThreadPoolExecutor(2) as two_at_once:
+        list(two_at_once.map(measure, [[*RUNLORE, state, "--format", "json"] for state in states]))
+    each = (time.perf_counter() - start) / len(states)
+    print(f"\nOne process for each run, two at a time, on {len(states)} runs: {1000 * each:.0f} ms a run.\n")
+    print(
+        "| Runs | Wall s | Times faster | CPU ms a run | Peak MiB | Rescan, wall s | Table, bytes a run |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for runs in (2000, 20_000):
+        root, table = scratch / f"fleet-{runs}", scratch / f"{runs}.parquet"
+        for number, state in enumerate(islice(cycle(states), runs)):
+            (folder := root / f"{number // 100}" / f"{number}").mkdir(parents=True)
+            (folder / state.name).symlink_to(state.resolve())
+        first, again = (measure([*RUNLORE, "scan", root, "-o", table, "--workers", "2"]) for _ in range(2))
+        print(
+            f"| {runs:,} | {first.wall:.1f} | {each * runs / first.wall:.0f} | {1000 * first.cpu / runs:.1f} "
+            f"| {first.mebibytes:.0f} | {again.wall:.1f} | {table.stat().st_size / runs:.0f} |",
+            flush=True,
+        )
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--peers", type=Path, help="the bin folder of an environment that has the peers")
+    parser.add_argument("--long", type=Path, help="a long trainer state")
+    parser.add_argument("--fleet", type=Path, help="a folder with real trainer states under it")
+    asked = parser.parse_args()
     # As pip does on install; a checkout may have no bytecode yet.
     compileall.compile_dir(Path(runlore.__file__).parent, quiet=1)
-    print("| Log | runlore | Baseline | CPU ratio | Memory ratio |\n|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        logs = [Path(name) for name in sys.argv[1:]] or [EXAMPLE]
-        for records in () if sys.argv[1:] else (100_000, 1_000_000):
-            logs.append(Path(folder, f"{records}-records.json"))
+    with tempfile.TemporaryDirectory() as scratch:
+        one_log(EXAMPLE, ("import numpy", "import numpy"), 15, asked.peers)
+        if not (long := asked.long):
             # In a process of its own: a child's peak memory starts from its parent's.
-            subprocess.run([sys.executable, "-c", WRITE, str(records), logs[-1]], check=True)
-        for log in logs:
-            compare(log)
+            subprocess.run(
+                [sys.executable, "-c", WRITE, "1000000", long := Path(scratch, "long.json")], check=True
+            )
+        one_log(long, ("json.load", "import json, sys; json.load(open(sys.argv[1]))"), 3, asked.peers)
+        if asked.fleet:
+            fleet(sorted(asked.fleet.rglob("trainer_state.json")), Path(scratch))
 
 
 if __name__ == "__main__":
