@@ -5,10 +5,9 @@ python benchmarks/replay.py LOG ...
 
 import json
 import sys
-from dataclasses import replace
 from pathlib import Path
 
-from runlore.live.history import as_row, trains
+from runlore.live.history import as_row, evaluates, trains
 from runlore.live.monitor import Monitor
 from runlore.live.referee import Mode, Referee
 from runlore.readers.trainer_state import state_from
@@ -17,8 +16,7 @@ from runlore.run import Intervention
 
 def replay(state: dict, mode: Mode) -> list[Intervention]:
     """What a guard would have said and done, with a snapshot at hand from before any fault."""
-    plan = replace(state_from(state), told_to_stop=False, best_metric=None)
-    referee = Referee(mode, Monitor(plan))
+    referee = Referee(mode, Monitor(state_from(state)))
     for logged in state["log_history"]:
         row = as_row(logged)
         if "train_loss" in row:
@@ -26,7 +24,7 @@ def replay(state: dict, mode: Mode) -> list[Intervention]:
         if trains(row):
             if referee.after_step(row, snapshots=[0]).stop:
                 break
-        elif any(name.startswith("eval_") for name in row):
+        elif evaluates(row):
             referee.monitor.add_evaluation(row)
     return referee.interventions
 

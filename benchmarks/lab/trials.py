@@ -5,6 +5,7 @@ import io
 import json
 import tempfile
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import runlore
@@ -23,9 +24,9 @@ class Trial:
     # The step at which the guard first gave each warning.
     live: dict[str, int]
 
-    @property
+    @cached_property
     def afterwards(self) -> set[str]:
-        return {finding.rule for finding in runlore.explain(self.log).findings if finding.reaches("warning")}
+        return {finding.rule for finding in runlore.explain(self.log).faults}
 
 
 def run(name: str, case: Case, seed: int, folder: Path) -> Trial:

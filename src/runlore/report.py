@@ -168,6 +168,14 @@ class Report:
     scheduled_rates: Callable[[Floats], Floats | None]
 
     @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.reaches("warning")]
+
+    @property
+    def notes(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.reaches("warning")]
+
+    @property
     def severity(self) -> Severity | None:
         """That of the gravest fault; None if there are only notes."""
         return next((s for s in SEVERITIES[:0:-1] if any(f.severity == s for f in self.findings)), None)

@@ -50,6 +50,7 @@ def writing(output: Path, inputs: "Iterable[Run]") -> Iterator[Path]:
     """A draft that replaces `output` once it is whole, unless that is a log."""
     from runlore.files import replacing
     from runlore.readers.folders import OWN_LOGS, STATE_NAMES
+    from runlore.readers.trees import cause_of
 
     logs = [Path(path) for run in inputs for path in (run.source.path, *run.source.merged)]
     try:
@@ -62,7 +63,7 @@ def writing(output: Path, inputs: "Iterable[Run]") -> Iterator[Path]:
         with replacing(output) as draft:
             yield draft
     except OSError as error:
-        raise RunloreError(f"{output} cannot be written: {(error.strerror or str(error)).lower()}") from None
+        raise RunloreError(f"{output} cannot be written: {cause_of(error)}") from None
 
 
 def rule_options(command: Command) -> Command:

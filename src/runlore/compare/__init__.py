@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -37,7 +37,7 @@ class Entry:
 
     @property
     def faults(self) -> list[str]:
-        return [f.rule for f in self.report.findings if f.reaches("warning")] if self.report else []
+        return [finding.rule for finding in self.report.faults] if self.report else []
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Comparison:
                 "status": report.progress.status,
                 "last_step": report.progress.last_step,
                 "findings": entry.faults,
-                "notes": [finding.rule for finding in report.findings if not finding.reaches("warning")],
+                "notes": [finding.rule for finding in report.notes],
                 "settings": {name: settings.value_of(report, name) for name in self.differing},
             }
 
@@ -103,7 +103,7 @@ def compare(
         raise RunloreError(f"no run logs {metric!r}.{suggestion(metric, sorted(known))}")
     metric, at_step, refusals = _terms(reports, metric, at_step)
     unranked = [
-        Entry(entry.path, entry.label, entry.report, why=refusals.get(place, entry.why))
+        replace(entry, why=refusals.get(place, entry.why))
         for place, entry in enumerate(entries)
         if place in refusals or not entry.report
     ]
@@ -163,15 +163,13 @@ def _ranked(rivals: list[tuple[Entry, Report]], metric: str, higher: bool, step:
     scored.sort(key=lambda item: _as_loss(item[0].value, higher))
     best, _, leader = scored[0]
     return [
-        Entry(
-            entry.path,
-            entry.label,
-            report,
-            score.value,
-            score.error,
-            score.ties(best) if place else None,
-            score.ties(scored[place - 1][0]) if place else None,
-            scores.parting_step(leader, report, metric, step) if place else None,
+        replace(
+            entry,
+            value=score.value,
+            standard_error=score.error,
+            within_noise_of_best=score.ties(best) if place else None,
+            within_noise_of_previous=score.ties(scored[place - 1][0]) if place else None,
+            parts_from_best_at=scores.parting_step(leader, report, metric, step) if place else None,
         )
         for place, (score, entry, report) in enumerate(scored)
     ]

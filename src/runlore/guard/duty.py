@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from runlore.files import replacing
 from runlore.guard import checkpoints
 from runlore.guard.probe import Probe, why_no_restore
 from runlore.guard.snapshots import NoRoom, Snapshots, lower_rate
-from runlore.live.history import History, as_row, trains
+from runlore.live.history import History, as_row, evaluates, trains
 from runlore.live.monitor import Monitor
 from runlore.live.referee import RATE_FACTOR, Mode, Order, Referee
 from runlore.readers.arguments import given_by
@@ -48,7 +48,8 @@ class Duty:
         earlier = [item for item in from_record(record) if item.action != "stop"]
         self.referee = Referee(settings.mode, self._monitor(), settings.max_tries, earlier)
         self.referee.has_changed = bool(record)
-        self._can_withhold = not why_no_restore(trainer)
+        # What keeps it from restoring also keeps it from seeing, and withholding, an update.
+        self._obstacle = why_no_restore(trainer)
         self._snapshots: Snapshots | None = None
         self._turned_filter_on = False
         self._checkpoints = checkpoints.Checkpoints(args, state)
@@ -59,7 +60,7 @@ class Duty:
         self._withheld = self._save_is_owed = self._evaluation_is_owed = self.stopped = False
         self._last_snapshot = state.global_step
         self.last_good_checkpoint: Path | None = None
-        self.probe = Probe(trainer) if trainer else None
+        self.probe = Probe(trainer, sees_gradients=not self._obstacle) if trainer else None
 
     def _monitor(self) -> Monitor:
         step, history, resumes = self._state.global_step, History(), list[int]()
@@ -70,7 +71,7 @@ class Duty:
             for row in map(as_row, self._state.log_history):
                 if trains(row) and row["step"] <= step:
                     history.add(row)
-        state = replace(state_from(vars(self._state)), told_to_stop=False, best_metric=None)
+        state = state_from(vars(self._state))
         given = given_by(getattr(self._args, "__dict__", {}), "the run's arguments")
         settings = self._settings
         return Monitor(
@@ -86,15 +87,15 @@ class Duty:
     def check_resume(self) -> None:
         """No log shows this, and the loss often hardly does."""
         optimizer, step = self._trainer and self._trainer.optimizer, self._state.global_step
-        if step and self._can_withhold and "betas" in optimizer.param_groups[0] and not optimizer.state:
+        if step and not self._obstacle and "betas" in optimizer.param_groups[0] and not optimizer.state:
             self.referee.warn(
                 step, "The run was resumed without the optimiser's state, so Adam starts afresh."
             )
 
     def prepare_to_restore(self, processes: int) -> str | None:
         """Take the first snapshot, or say why there can be none."""
-        if obstacle := why_no_restore(self._trainer):
-            return obstacle
+        if self._obstacle:
+            return self._obstacle
         trainer, memory = self._trainer, self._settings.snapshot_memory
         try:
             self._snapshots = Snapshots(trainer.model, trainer.optimizer, memory, self._folder, processes)
@@ -122,7 +123,7 @@ class Duty:
         overflowed = norm is not None and not math.isfinite(norm) and not self.probe.has_scaler
         overflowed = overflowed and NAN_RULE not in self._settings.ignore
         self._withheld = (
-            self.referee.mode != "warn" and self._can_withhold and (overflowed or loss > self._order.ceiling)
+            self.referee.mode != "warn" and not self._obstacle and (overflowed or loss > self._order.ceiling)
         )
         if self._withheld:
             self.probe.withhold_update()
@@ -153,7 +154,7 @@ class Duty:
             self.probe.row_was_logged()
         elif trains(row) and self._is_leader:
             return self.referee.after_step(row)
-        elif self._is_leader and any(name.startswith("eval_") for name in row) and self._order.sound:
+        elif self._is_leader and evaluates(row) and self._order.sound:
             self.referee.monitor.add_evaluation(row)
         return self._order
 

@@ -36,8 +36,8 @@ def why_no_restore(trainer: Any) -> str | None:
 class Probe:
     """Listens to two methods of one Trainer, and changes neither's result."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, *, sees_gradients: bool) -> None:
+        self._trainer, self._sees_gradients = trainer, sees_gradients
         self._losses: list[Any] = []
         self._norm: Any = None
         self._taken: dict[str, int] = {}
@@ -82,7 +82,7 @@ class Probe:
     def _gradient_norm(self) -> float | None:
         if self._norm is not None:
             return float(self._norm.full_tensor() if hasattr(self._norm, "full_tensor") else self._norm)
-        if why_no_restore(self._trainer):
+        if not self._sees_gradients:
             return None
         # transformers 4 takes no norm when it does not clip.
         norms = [w.grad.float().norm().cpu() for w in self._trainer.model.parameters() if w.grad is not None]

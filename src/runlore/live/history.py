@@ -24,6 +24,10 @@ def trains(row: Row) -> bool:
     return any(name in row for name in _TRAINING_KEYS)
 
 
+def evaluates(row: Row) -> bool:
+    return any(name.startswith("eval_") for name in row)
+
+
 @dataclass
 class History:
     """Plain lists throughout, so that it is stored as JSON."""

@@ -132,7 +132,9 @@ class Monitor:
         rules_are_abrupt = rules is ABRUPT
         rules = [name for name in rules if not too_early_for(name, len(rows))]
         rows = sorted([*rows, *self.history.evaluations], key=lambda row: row["step"])
-        state = replace(self.state, global_step=int(rows[-1]["step"]), epoch=None)
+        # Only the plan holds: what the state says of the run's course is from another moment.
+        step = int(rows[-1]["step"])
+        state = replace(self.state, global_step=step, epoch=None, told_to_stop=False, best_metric=None)
         columns = Columns()
         columns.add(rows)
         run = columns.as_run(Source("live", "live"), state)

@@ -10,11 +10,11 @@ from typing import Any, Protocol
 from runlore.errors import RunloreError
 from runlore.readers import folders
 from runlore.readers.decode import read_stream
-from runlore.readers.folders import RunFolder, Search
+from runlore.readers.folders import Search
 from runlore.readers.formats import read_bytes
 from runlore.readers.sources import read_file, read_run_folder, with_surroundings
 from runlore.readers.trainer_state import read_fields
-from runlore.readers.trees import Disk, Refusal, Tree, cause_of
+from runlore.readers.trees import Disk, Refusal, Tree, cause_of, name_of, parent_of
 from runlore.run import Run
 from runlore.words import count, listing, printable
 
@@ -91,47 +91,52 @@ def read_path(tree: Tree, path: str) -> list[Run]:
         return _read_folder(tree, path)
     if isinstance(tree, Disk) and Path(path).exists() and not Path(path).is_file():
         return read_bytes(tree.read(path), path)
-    *earlier, last = read_file(tree, path)
-    is_own_log = last.source.format == "trainer_state" or folders.name_of(path) in folders.OWN_LOGS
-    return [*earlier, with_surroundings(tree, last, _folder_around(tree, path)) if is_own_log else last]
+    return _in_their_folder(tree, path, read_file(tree, path))
 
 
-def _folder_around(tree: Tree, log: str) -> RunFolder:
-    """The output folder that a log lies in, perhaps by way of a checkpoint."""
-    home = folders.parent_of(log if "://" in log else str(Path(log).absolute()))
-    return Search(tree).alone(
-        folders.parent_of(home) if folders.is_checkpoint(folders.name_of(home)) else home
-    )
+def _in_their_folder(tree: Tree, log: str, runs: list[Run]) -> list[Run]:
+    """A trainer's own log takes in the output folder that it lies in, perhaps by way of a checkpoint."""
+    *earlier, last = runs
+    if last.source.format != "trainer_state" and name_of(log) not in folders.OWN_LOGS:
+        return runs
+    home = folders.outside_checkpoint(parent_of(_absolute(log)))
+    return [*earlier, with_surroundings(tree, last, Search(tree).alone(home))]
+
+
+def _absolute(path: str) -> str:
+    return path if "://" in path else str(Path(path).absolute())
 
 
 def _read_folder(tree: Tree, folder: str) -> list[Run]:
-    name = folders.name_of(folder if "://" in folder else str(Path(folder).absolute()))
-    if folders.is_checkpoint(name) and (states := Search(tree).alone(folder).states):
+    if folders.is_checkpoint(name_of(_absolute(folder))) and (states := Search(tree).alone(folder).states):
         return read_path(tree, states[0][0])
     found = list(Search(tree).runs(folder))
     own = [run for run in found if run.path == folder and (run.is_output_folder or run.error)]
     found = own or [run for run in found if not run.error]
-    if len(found) == 1:
-        return read_run_folder(tree, found[0])
-    paths = sorted(run.files[0] if run.path == folder else run.path for run in found) or list(
-        loose_logs(tree, folder)
-    )
-    if len(paths) == 1:
-        return read_path(tree, paths[0])
-    if paths:
-        raise RunloreError(
-            f"it holds {count(len(paths), 'run')}: {listing(paths, 20)}. "
-            f"Name one, as in: runlore {paths[0]}; or rank them all: runlore compare {folder}"
-        )
-    raise RunloreError(
-        "no trainer_state.json or other log in this folder or below it. The Trainer writes one into each "
-        "checkpoint, and into the output folder on trainer.save_state(); a saved console log works too"
-    )
+    if len(found) > 1:
+        raise _several(folder, sorted(run.files[0] if run.path == folder else run.path for run in found))
+    return read_run_folder(tree, found[0]) if found else _read_loose_log(tree, folder)
 
 
-def loose_logs(tree: Tree, folder: str) -> Iterator[str]:
-    """The files of a folder that turn out to be logs. Only local ones are tried, since each must be read."""
+def _read_loose_log(tree: Tree, folder: str) -> list[Run]:
+    """The one file of a folder that turns out to be a log. Only local ones are tried: each must be read."""
+    paths, runs = [], []
     for path in folders.loose_files(tree, folder)[:_MOST_LOOSE_FILES] if isinstance(tree, Disk) else ():
         with suppress(RunloreError, OSError):
-            read_file(tree, path)
-            yield path
+            runs = read_file(tree, path)
+            paths.append(path)
+    if len(paths) > 1:
+        raise _several(folder, paths)
+    if not paths:
+        raise RunloreError(
+            "no trainer_state.json or other log in this folder or below it. The Trainer writes one into each "
+            "checkpoint, and into the output folder on trainer.save_state(); a saved console log works too"
+        )
+    return _in_their_folder(tree, paths[0], runs)
+
+
+def _several(folder: str, paths: list[str]) -> RunloreError:
+    return RunloreError(
+        f"it holds {count(len(paths), 'run')}: {listing(paths, 20)}. "
+        f"Name one, as in: runlore {paths[0]}; or rank them all: runlore compare {folder}"
+    )

@@ -13,7 +13,7 @@ import jiter
 
 from runlore.errors import RunloreError
 from runlore.readers.limits import MAX_SIDE_FILE_BYTES, mebibytes
-from runlore.readers.trees import Tree, cause_of
+from runlore.readers.trees import Tree, cause_of, name_of
 from runlore.run import Given
 
 _COUNTS = (
@@ -59,7 +59,7 @@ def read_beside(tree: Tree, paths: Sequence[str]) -> tuple[dict[str, Given], tup
     given: dict[str, Given] = {}
     unread = []
     for name, read in SIDE_FILES.items():
-        for path in (path for path in paths if path.replace("\\", "/").rpartition("/")[2] == name):
+        for path in (path for path in paths if name_of(path) == name):
             try:
                 given = joined(given, given_by(read(_small_file(tree, path)), name))
                 break

@@ -17,7 +17,7 @@ from runlore.readers.names import SPELLINGS
 from runlore.run import Run, Series, Source, State
 from runlore.stats import Flags, Floats, Ints
 
-_DURATIONS = ("elapsed_time", "remaining_time")
+DURATIONS = ("elapsed_time", "remaining_time")
 _UNIT_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 # `train_runtime` alone is no summary: transformers can add it to every training row.
 _SUMMARY_MARKS = ("train_samples_per_second", "train_steps_per_second", "train_loss")
@@ -119,6 +119,11 @@ class Columns:
         return np.cumsum(counted), False
 
 
+def row_kind(name: str) -> str:
+    """The kind of row that the Trainer logs a metric in."""
+    return "summary" if name in SUMMARY_NAMES else "evaluation" if name.startswith("eval_") else "training"
+
+
 def _without_padding(columns: dict[str, _Column], rows: int) -> dict[str, _Column]:
     """A frame gives each row every name, with NaN for the names of the other kinds of row."""
     rate = columns.get("learning_rate", (None, np.empty(0)))[1]
@@ -129,10 +134,10 @@ def _without_padding(columns: dict[str, _Column], rows: int) -> dict[str, _Colum
         or any(len(values) < rows for _, values in columns.values())
     ):
         return columns
-    kinds = {name: "evaluation" if name.startswith("eval_") else name in SUMMARY_NAMES for name in columns}
+    kinds = {name: row_kind(name) for name in columns}
     kept = {kind: np.zeros(rows, bool) for kind in kinds.values()}
     for name, (_, values) in columns.items():
-        kept[kinds[name]] |= ~np.isnan(values) & (bool(kinds[name]) or name in TRAINING_MARKS)
+        kept[kinds[name]] |= ~np.isnan(values) & (kinds[name] != "training" or name in TRAINING_MARKS)
     real = {name: kept[kinds[name]] | ~np.isnan(values) for name, (_, values) in columns.items()}
     return {name: (places[real[name]], values[real[name]]) for name, (places, values) in columns.items()}
 
@@ -141,7 +146,7 @@ def _as_number(name: str, value: Any) -> float | None:
     """The number that a cell holds, however it is spelt. None for text, nulls and structures."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if isinstance(value, str) and name in _DURATIONS:
+    if isinstance(value, str) and name in DURATIONS:
         return parse_duration(value)
     # numpy's and torch's scalars come with a live history.
     if not isinstance(value, int | float | str) and getattr(value, "shape", None) != ():

@@ -9,7 +9,7 @@ from pathlib import Path
 from runlore.errors import RunloreError
 from runlore.readers.arguments import SIDE_FILES
 from runlore.readers.limits import MAX_FOLDER_DEPTH, MAX_FOLDERS
-from runlore.readers.trees import Entry, Tree, cause_of
+from runlore.readers.trees import Entry, Tree, cause_of, name_of, parent_of
 
 STATE_NAMES = ("trainer_state.json", "trainer_state.json.gz")
 # Logs that lie in the output folder itself, and logs that a tracker keeps somewhere.
@@ -63,12 +63,9 @@ def is_checkpoint(name: str) -> bool:
     return name == "last-checkpoint" or checkpoint_step(name) is not None
 
 
-def name_of(path: str) -> str:
-    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
-
-
-def parent_of(path: str) -> str:
-    return path.rstrip("/").rpartition("/")[0] if "://" in path else str(Path(path).parent)
+def outside_checkpoint(path: str) -> str:
+    """The folder that a checkpoint is in. Any other path stays as it is."""
+    return parent_of(path) if is_checkpoint(name_of(path)) else path
 
 
 class Search:

@@ -11,7 +11,7 @@ from runlore.readers import folders, locate, read_path
 from runlore.readers.folders import RunFolder, Search
 from runlore.readers.merge import is_same_run
 from runlore.readers.sources import read_run_folder
-from runlore.readers.trees import Disk, Refusal, Tree, cause_of
+from runlore.readers.trees import Disk, Refusal, Tree, cause_of, name_of, parent_of
 from runlore.run import Run
 
 
@@ -33,14 +33,14 @@ def load_many(paths: Sequence[str]) -> list[Found]:
 def _home(path: str) -> str:
     """The same for all checkpoints of a run, however they are spelt."""
     path = path if "://" in path else os.path.realpath(path)
-    path = folders.parent_of(path) if folders.name_of(path) in folders.STATE_NAMES else path
-    return folders.parent_of(path) if folders.is_checkpoint(folders.name_of(path)) else path
+    path = parent_of(path) if name_of(path) in folders.STATE_NAMES else path
+    return folders.outside_checkpoint(path)
 
 
 def _under(name: str) -> Iterator[Found]:
     try:
         tree, path = locate(name)
-        is_sweep = path != "-" and tree.is_folder(path) and not folders.is_checkpoint(folders.name_of(path))
+        is_sweep = path != "-" and tree.is_folder(path) and not folders.is_checkpoint(name_of(path))
         runs = sorted(Search(tree).runs(path), key=lambda run: run.path) if is_sweep else []
         files, inner = _others(tree, path, runs) if is_sweep else ([], [])
     except (RunloreError, Refusal, OSError) as error:
@@ -79,6 +79,4 @@ def _others(tree: Tree, folder: str, runs: list[RunFolder]) -> tuple[list[str], 
         and (entry.name,) not in taken
         and (folders.loose_files(tree, entry.path) or folders.checkpoints_in(Path(entry.path)))
     ]
-    return [
-        path for path in folders.loose_files(tree, folder) if (folders.name_of(path),) not in taken
-    ], inner
+    return [path for path in folders.loose_files(tree, folder) if (name_of(path),) not in taken], inner

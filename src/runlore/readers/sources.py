@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from runlore.errors import RunloreError
 from runlore.readers.arguments import joined, read_beside
-from runlore.readers.folders import RunFolder, is_checkpoint, name_of, parent_of
+from runlore.readers.folders import RunFolder, is_checkpoint
 from runlore.readers.formats import is_events, read_bytes
 from runlore.readers.limits import MAX_BYTES
 from runlore.readers.trainer_state import stream_state
-from runlore.readers.trees import Tree, cause_of, read_within_limit
+from runlore.readers.trees import Tree, cause_of, name_of, parent_of, read_within_limit
 from runlore.run import Run, numbered
 
 _LONG_FILE = 1 << 22

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from runlore.readers.arguments import given_by
-from runlore.readers.columns import SUMMARY_NAMES, TRAINING_MARKS, Columns
+from runlore.readers.columns import TRAINING_MARKS, Columns, row_kind
 from runlore.readers.limits import MAX_STEP, check_metric_count
 from runlore.readers.names import MARKS, RUN_LABELS, SPLIT_LABELS, usual_names
 from runlore.readers.trainer_state import state_from
@@ -71,7 +71,7 @@ def rows_of(points: Iterable[Point], started: float | None = None) -> list[Row]:
     """Values logged one by one, put back into the rows that they were logged in."""
     points = list(points)
     names = _usual_names({point.name for point in points})
-    kinds = {new: _kind(new) for new in names.values()}
+    kinds = {new: None if new in _COMPANIONS else row_kind(new) for new in names.values()}
     origin = min((point.time for point in points), default=0) if started is None else started
     rows: list[Row] = []
     row: Row = {}
@@ -96,12 +96,6 @@ def _names_in(rows: list[Row]) -> set[str]:
 def _usual_names(names: set[str]) -> dict[str, str]:
     check_metric_count(len(names))
     return usual_names(names)
-
-
-def _kind(name: str) -> str | None:
-    if name in _COMPANIONS:
-        return None
-    return "summary" if name in SUMMARY_NAMES else "evaluation" if name.startswith("eval_") else "training"
 
 
 def as_runs(recordings: Iterable[Recording], source: Source) -> list[Run]:

@@ -1,6 +1,7 @@
 """Where files are listed and read: the local disk, or anything else that can do those things."""
 
 import os
+import re
 import stat
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
@@ -64,6 +65,14 @@ class Disk:
 
     def stream(self, path: str) -> IO[bytes] | None:
         return Path(path).open("rb")
+
+
+def name_of(path: str) -> str:
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
+def parent_of(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[0] if "://" in path else str(Path(path).parent)
 
 
 def read_within_limit(tree: Tree, path: str) -> bytes:

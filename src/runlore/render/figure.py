@@ -50,7 +50,7 @@ def charts(panels: Sequence[Panel], reports: Sequence[Report], run_names: Sequen
     share = _BINS_IN_ALL // max(1, sum(len(panel.lines) for panel in panels))
     bins = min(max(share, _FEWEST_BINS), _MOST_BINS)
     findings = [
-        (run, finding, evidence_panel(report, finding, panels))
+        (run, finding, evidence_panel(finding, panels))
         for run, report in enumerate(reports)
         for finding in report.findings
     ]

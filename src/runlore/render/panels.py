@@ -202,7 +202,7 @@ def marks(report: Report) -> list[tuple[str, int]]:
     return found[:200]
 
 
-def evidence_panel(report: Report, finding: Finding, panels: Sequence[Panel]) -> int:
+def evidence_panel(finding: Finding, panels: Sequence[Panel]) -> int:
     """The place of the chart that shows a finding best."""
     needs = [name for need in RULES[finding.rule].needs for name in need.split("|")]
     for name in (finding.evidence.get("metric"), *needs):

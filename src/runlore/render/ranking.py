@@ -16,7 +16,7 @@ _SHORT_NAMES = {
     "effective_batch_size": "batch", "per_device_train_batch_size": "device batch",
     "num_train_epochs": "epochs", "gradient_accumulation_steps": "accumulation",
 }  # fmt: skip
-_MOST_SETTINGS, _WIDEST_LABEL, _ROOM_FOR_FINDINGS = 6, 36, 8
+MOST_SETTINGS, _WIDEST_LABEL, _ROOM_FOR_FINDINGS = 6, 36, 8
 
 
 def headline(comparison: Comparison) -> str:
@@ -100,8 +100,8 @@ def parting_text(entry: Entry) -> str:
 
 def telling(entry: Entry) -> list[Finding]:
     """The faults that no other explains, and the errors that follow from them."""
-    findings = entry.report.findings if entry.report else ()
-    return [f for f in findings if f.severity == "error" or (f.reaches("warning") and not f.caused_by)]
+    faults = entry.report.faults if entry.report else []
+    return [fault for fault in faults if fault.severity == "error" or not fault.caused_by]
 
 
 def _names(entry: Entry) -> list[str]:
@@ -149,7 +149,7 @@ def _reason(entry: Entry) -> str:
 
 def _aligned(comparison: Comparison, screen: Screen, signs: str) -> list[str]:
     # Settings give way, last first, until the table fits.
-    for shown in range(min(len(comparison.differing), _MOST_SETTINGS), -1, -1):
+    for shown in range(min(len(comparison.differing), MOST_SETTINGS), -1, -1):
         table = _table(comparison, comparison.differing[:shown], signs)
         rows = [[_shortened(printable(text)) for text in row[:-1]] for row in table]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -182,7 +182,7 @@ def comparison_markdown(comparison: Comparison) -> str:
     signs = "\u00b1 \u2248"
     blocks = [f"**{inline(headline(comparison))}** {inline(' '.join(sentences(comparison)))}".rstrip()]
     if comparison.ranked:
-        head, *rows = _table(comparison, comparison.differing[:_MOST_SETTINGS], signs)
+        head, *rows = _table(comparison, comparison.differing[:MOST_SETTINGS], signs)
         lines = [f"| {' | '.join(cell(shorten(text, 200)) for text in row)} |" for row in (head, *rows)]
         blocks += [
             "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]),

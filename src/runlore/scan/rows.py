@@ -133,7 +133,6 @@ def _code_digest() -> str:
 def _row(report: Report) -> Row:
     run, progress, salvage = report.run, report.progress, report.salvage
     wasted = max(0, progress.last_step - salvage.last_good_step) if salvage else 0
-    faults = [finding for finding in report.findings if finding.reaches("warning")]
     recipe = {name: {"value": s.value, "certainty": s.certainty} for name, s in report.recipe.items()}
     finals = {name: _final(name, run[name]) for name in list(run.metrics)[:_MOST_METRICS]}
     held_out = run["eval_loss"].finite.values
@@ -145,9 +144,9 @@ def _row(report: Report) -> Row:
         "status": progress.status,
         "verdict": report.verdict,
         "severity": report.severity,
-        "findings": [finding.rule for finding in faults],
-        "causes": [finding.rule for finding in faults if not finding.caused_by],
-        "notes": [finding.rule for finding in report.findings if not finding.reaches("warning")],
+        "findings": [finding.rule for finding in report.faults],
+        "causes": [finding.rule for finding in report.faults if not finding.caused_by],
+        "notes": [finding.rule for finding in report.notes],
         "last_step": progress.last_step,
         "planned_steps": progress.planned_steps,
         "epochs": progress.epochs,

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from runlore.errors import RunloreError
-from runlore.readers.columns import parse_duration
+from runlore.readers.columns import DURATIONS, parse_duration
 from runlore.readers.names import MARKS, RUN_LABELS, SPLIT_LABELS, usual_names
 from runlore.words import shorten
 
@@ -69,7 +69,7 @@ class Cells:
             raise RunloreError(
                 f"line {line:,} has {shorten(cell, 30)!r} under {shorten(name, 40)}, which is no number"
             )
-        return parse_duration(text) if usual in ("elapsed_time", "remaining_time") else None
+        return parse_duration(text) if usual in DURATIONS else None
 
     def _decimal_mark(self) -> str:
         """Told by the first number that can be read only one way."""

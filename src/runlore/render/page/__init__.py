@@ -112,7 +112,7 @@ def _target(report: Report, finding: Finding, panels: Sequence[Panel]) -> dict[s
         0.15 * (last - first), min(10 * report.run[report.main_metric or "loss"].interval, 0.1 * end), 1
     )
     return {
-        "chart": evidence_panel(report, finding, panels),
+        "chart": evidence_panel(finding, panels),
         "from": max(0, first - margin),
         "to": min(last + margin, end + 1),
     }

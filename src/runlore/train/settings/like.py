@@ -64,7 +64,7 @@ def recipe_like(report: Report, fields: Collection[str], say: Say, *, fix: bool)
             say(f"No setting here fixes {finding.rule}. {finding.advice}")
         elif changes:
             say(f"This repeats the log's {finding.rule}; --fix would change {listing(list(changes))}.")
-    if fix and not any(finding.reaches("warning") for finding in report.findings):
+    if fix and not report.faults:
         say("Nothing to fix: the log has no warning or error.")
     return recipe
 
