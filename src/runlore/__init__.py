@@ -1,32 +1,20 @@
-"""Reads a Hugging Face Trainer log, and says what the run was, what went wrong and what to do."""
+"""Reads a training log, and says what the run was, what went wrong and what to do."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from runlore.diagnose import explain
-    from runlore.errors import RunloreError
-    from runlore.readers import load
-    from runlore.report import Report
-    from runlore.run import Run
+from runlore.errors import RunloreError
 
 __all__ = ["Report", "Run", "RunloreError", "explain", "load"]
 
-# Imported on first use, so that the command line can start before numpy does.
-_HOMES = {
-    "Report": "report",
-    "Run": "run",
-    "RunloreError": "errors",
-    "explain": "diagnose",
-    "load": "readers",
-}
-
-if not TYPE_CHECKING:
-
+if TYPE_CHECKING:
+    from runlore.api import Report, Run, explain, load
+else:
+    # Imported on first use, so that the command line can start before numpy does.
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module 'runlore' has no attribute {name!r}")
-        return getattr(import_module(f"runlore.{_HOMES[name]}"), name)
+        return getattr(import_module("runlore.api"), name)
 
     def __dir__() -> list[str]:
         return __all__

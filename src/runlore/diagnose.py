@@ -20,11 +20,6 @@ def explain(
     ignore: Iterable[str] = (),
     options: Mapping[str, Mapping[str, float]] | None = None,
 ) -> Report:
-    """Say what a run was, what went wrong and what to do.
-
-    `source` is a `Run` or anything that `load` takes. `ignore` names rules to leave out, and `options` sets
-    thresholds, as in `{"loss-spike": {"min_score": 9}}`. Raises `RunloreError` for bad input.
-    """
     ignored, thresholds = checked_ignore(ignore), checked_options(options or {})
     run = source if isinstance(source, Run) else load(source)
     # Logs hold NaN and overflow as a matter of course, and the code tests for them where it matters.

@@ -180,17 +180,6 @@ class Report:
         """That of the gravest fault; None if there are only notes."""
         return next((s for s in SEVERITIES[:0:-1] if any(f.severity == s for f in self.findings)), None)
 
-    def figure(self, *metrics: str) -> Any:
-        """A Plotly figure of these metrics, or of the main ones, with the findings shaded."""
-        from runlore.render.figure import figure
-
-        return figure(self, metrics)
-
-    def _repr_html_(self) -> str:
-        from runlore.render.notebook import report_html
-
-        return report_html(self)
-
     def __repr__(self) -> str:
         return f"<Report {self.run.source.path!r}: {self.verdict!r}>"
 

@@ -17,7 +17,7 @@ from runlore.compare import compare
 from runlore.config import Config
 from runlore.readers.many import Found
 from runlore.render.page import page as page_of
-from runlore.run import Series
+from runlore.series import Series
 
 from logs import after, descent, grpo_state, grpo_sweep, load, make_state, noisy, save
 

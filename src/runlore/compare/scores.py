@@ -12,7 +12,7 @@ from runlore.recover.objective import PREFERENCE, REINFORCEMENT, REWARD_NAMES
 from runlore.recover.selection import better_direction
 from runlore.report import Report
 from runlore.rules import voids_loss
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import Floats, mean, mean_error, noise, tail
 
 _REWARDS = ("eval_reward", *REWARD_NAMES)

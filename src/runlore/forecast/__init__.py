@@ -8,7 +8,7 @@ import numpy as np
 from runlore.forecast.model import Features, predict
 from runlore.recover import Facts
 from runlore.report import Finding, Forecast
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import Floats, bin_means, mean, noise, spread_indices, tail
 from runlore.words import percent
 

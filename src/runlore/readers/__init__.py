@@ -30,12 +30,7 @@ Loadable = str | os.PathLike[str] | _HasHistory | list[dict[str, Any]] | dict[st
 
 
 def load(path: Loadable, *, run: int | None = None) -> Run:
-    """Read a log file, a checkpoint folder, an output folder, `hf://owner/model`, or "-" for standard input.
-
-    It also takes a live `trainer.state`, or its `log_history`.
-    `run` picks one of several runs in a file, counting from 1; the default is the last.
-    Raises `RunloreError`, naming the cause, for anything that is no log.
-    """
+    """One run. `run` picks among several in a file, counting from 1; the default is the last."""
     if not isinstance(path, str | os.PathLike):
         return _from_memory(path)
     name = os.fspath(path)

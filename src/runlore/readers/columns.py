@@ -14,7 +14,8 @@ import numpy as np
 from runlore.errors import RunloreError
 from runlore.readers.limits import MAX_STEP, check_metric_count
 from runlore.readers.names import SPELLINGS
-from runlore.run import Run, Series, Source, State
+from runlore.run import Run, Source, State
+from runlore.series import Series
 from runlore.stats import Flags, Floats, Ints
 
 DURATIONS = ("elapsed_time", "remaining_time")

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from runlore.readers.arguments import joined
-from runlore.run import Run, Series
+from runlore.run import Run
+from runlore.series import Series
 
 _WITNESSES = ("loss", "reward", "objective/kl", "eval_loss")
 

@@ -15,7 +15,8 @@ from runlore.recover.release import date_release
 from runlore.recover.resumes import find_resumes
 from runlore.recover.selection import evaluation_scores, selection_settings
 from runlore.report import Disagreement, Event, Progress, Recipe, Release, Setting
-from runlore.run import Run, Series
+from runlore.run import Run
+from runlore.series import Series
 from runlore.stats import Floats, Ints
 from runlore.words import number
 

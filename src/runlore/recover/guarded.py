@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from runlore.report import Event
-from runlore.run import Run, Series
+from runlore.run import Run
+from runlore.series import Series
 
 # These go on whatever the weights do.
 _CLOCKS = ("epoch", "learning_rate", "num_tokens", "elapsed_time", "remaining_time", "step_time")

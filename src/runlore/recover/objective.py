@@ -3,7 +3,8 @@
 import numpy as np
 
 from runlore.report import Recipe, Setting
-from runlore.run import Run, Series
+from runlore.run import Run
+from runlore.series import Series
 from runlore.stats import Floats, mean, median
 
 PREFERENCE = ("dpo", "kto", "orpo", "cpo", "reward")

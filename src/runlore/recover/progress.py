@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from runlore.report import Progress, Status
-from runlore.run import NO_SERIES, Run, Series
+from runlore.run import Run
+from runlore.series import NO_SERIES, Series
 from runlore.stats import mean, median, quantile, tail
 
 # What `num_train_epochs` holds for a dataset without a length.

@@ -6,7 +6,8 @@ import numpy as np
 
 from runlore.recover.rate import RateHistory
 from runlore.report import Event
-from runlore.run import Run, Series
+from runlore.run import Run
+from runlore.series import Series
 from runlore.words import number
 
 _MOST_RESUMES = 200

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runlore.run import NO_SERIES, Series
+from runlore.series import NO_SERIES, Series
 from runlore.stats import Floats, Ints
 from runlore.words import number
 

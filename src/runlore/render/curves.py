@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import bin_means, bin_starts, noise, quantile
 
 _DETAIL_ROWS = 60

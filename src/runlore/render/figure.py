@@ -11,7 +11,7 @@ from runlore.extras import require
 from runlore.render import curves
 from runlore.render.panels import OTHER, Line, Panel, evidence_panel, horizon, marks, panels_of
 from runlore.report import Report
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import bin_starts, true_spans
 from runlore.words import number, printable, shorten
 

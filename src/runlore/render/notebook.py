@@ -8,7 +8,7 @@ import numpy as np
 from runlore.render import parts
 from runlore.render.curves import limits, thinned
 from runlore.report import Finding, Report
-from runlore.run import NO_SERIES
+from runlore.series import NO_SERIES
 from runlore.words import number, printable
 
 _COLOURS = {"error": "#d1441e", "warning": "#b87700", "note": "#3283c0", None: "#12896a"}

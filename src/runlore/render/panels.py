@@ -11,7 +11,7 @@ from runlore.errors import RunloreError
 from runlore.recover.objective import REINFORCEMENT, reward_components
 from runlore.report import Finding, Report
 from runlore.rules import RULES
-from runlore.run import Series
+from runlore.series import Series
 from runlore.words import suggestion
 
 Style = Literal["curve", "points", "plain", "planned", "stacked"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from runlore.render.chart import LABEL_WIDTH, Canvas, plot
 from runlore.report import Finding, Report
-from runlore.run import NO_SERIES
+from runlore.series import NO_SERIES
 from runlore.words import count, listing, number, shorten
 
 _REPAIRS = {

@@ -8,7 +8,7 @@ import numpy as np
 from runlore.recover import Facts
 from runlore.recover.selection import better_direction, evaluation_scores
 from runlore.report import Span
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import (
     Flags,
     Floats,

@@ -11,7 +11,7 @@ from runlore.report import Finding
 from runlore.rules._advice import evaluate_by_steps
 from runlore.rules._base import DESCENDING, SUPERVISED, require_rows, rule
 from runlore.rules._signals import live_loss
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import bin_means, bin_starts, mean, median, noise, row_medians, true_spans
 from runlore.words import count, listing, number, percent
 

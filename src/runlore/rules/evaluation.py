@@ -16,7 +16,7 @@ from runlore.rules._advice import (
 )
 from runlore.rules._base import DESCENDING, EVERY_OBJECTIVE, Unchecked, require_rows, rule
 from runlore.rules._signals import live_loss, spans_of, task_scores
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import final_stretch, mean, median, noise, tail
 from runlore.words import count, number, percent
 

@@ -7,7 +7,7 @@ from runlore.report import Finding
 from runlore.rules._advice import rate_change, scaled_rate
 from runlore.rules._base import EVERY_OBJECTIVE, require_rows, rule
 from runlore.rules._signals import live_loss, spans_of
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import mean, median, tail, trailing_median
 from runlore.words import listing, number
 

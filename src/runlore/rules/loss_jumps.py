@@ -15,7 +15,7 @@ from runlore.rules._signals import (
     step_before,
 )
 from runlore.rules.loss_curve import BASELINE_ROWS, BLOW_UP_EFFECTS
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import (
     Floats,
     mean,

@@ -10,7 +10,7 @@ from runlore.report import Finding
 from runlore.rules._advice import rate_change, scaled_rate
 from runlore.rules._base import DESCENDING, SUPERVISED, Unchecked, require_rows, rule
 from runlore.rules._signals import live_loss, shift, step_before, steps_covered
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import final_stretch, mean, median, running_median, tail
 from runlore.words import count, number, percent
 

@@ -9,7 +9,7 @@ from runlore.report import Finding
 from runlore.rules._advice import BF16, rate_change, scaled_rate
 from runlore.rules._base import DESCENDING, EVERY_OBJECTIVE, GROUPED, SUPERVISED, rule
 from runlore.rules._signals import evaluation_improves, improves, not_finite_at, shift, spans_of, step_before
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import Flags, Floats, final_stretch, mean, median, true_spans
 from runlore.words import count, number, percent
 

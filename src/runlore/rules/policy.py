@@ -10,7 +10,7 @@ from runlore.report import Finding
 from runlore.rules._advice import penalty, scaled_rate
 from runlore.rules._base import GROUPED, require_rows, rule
 from runlore.rules._signals import improves, shift, spans_of, steps_covered
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import final_stretch, head, mean, median, running_median, tail, trailing_median
 from runlore.words import count, number, percent
 

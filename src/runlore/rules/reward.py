@@ -11,7 +11,7 @@ from runlore.report import Finding
 from runlore.rules._advice import penalty, scaled_rate
 from runlore.rules._base import GROUPED, Unchecked, require_rows, rule
 from runlore.rules._signals import improves, shift, step_before_bad_update, steps_covered, too_soon_to_tell
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import bin_means, bin_starts, final_stretch, mean, mean_error, median, running_median, tail
 from runlore.words import count, listing, number, percent
 

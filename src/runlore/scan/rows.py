@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import runlore
 from runlore.config import Config
 from runlore.diagnose import explain
 from runlore.errors import RunloreError
@@ -17,7 +16,7 @@ from runlore.readers.folders import RunFolder
 from runlore.readers.sources import read_run_folder
 from runlore.readers.trees import Entry, Stamp, Tree
 from runlore.report import Report, strict_json
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import mean, tail
 from runlore.words import first_line
 
@@ -125,7 +124,7 @@ def _stamps(tree: Tree, paths: list[str]) -> Iterator[object]:
 def _code_digest() -> str:
     """Another runlore may judge otherwise, whatever its version number."""
     digest = hashlib.blake2b(digest_size=8)
-    for path in sorted(Path(runlore.__file__).parent.rglob("*.py")):
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

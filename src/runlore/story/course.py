@@ -8,7 +8,7 @@ from runlore.recover import Facts
 from runlore.recover.selection import better_direction
 from runlore.report import Finding
 from runlore.rules import voids_loss
-from runlore.run import Series
+from runlore.series import Series
 from runlore.stats import (
     bin_means,
     bin_starts,
