@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from runlore.roles import Role, Signal, assign
 from runlore.series import NO_SERIES, Series
+
+_MOST_SIGNALS = 50
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,21 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.source.path!r}: {self.records} records, {len(self.metrics)} metrics>"
+
+    @cached_property
+    def roles(self) -> Mapping[Role, tuple[Signal, ...]]:
+        """The signals of each role that was logged, the most telling first."""
+        return {
+            role: tuple(
+                Signal(self[name].steps, self[name].values, name, role) for name in names[:_MOST_SIGNALS]
+            )
+            for role, names in assign(tuple(self.metrics)).items()
+        }
+
+    def signal(self, *roles: Role) -> Signal:
+        """The leading signal of the first of these roles that was logged; empty if none was."""
+        found = (self.roles[role][0] for role in roles if role in self.roles)
+        return next(found, None) or Signal(NO_SERIES.steps, NO_SERIES.values, roles[0], roles[0])
 
     def first_of(self, *names: str) -> str:
         """The first of these metrics that was logged, or else the first name."""

@@ -8,14 +8,13 @@ from functools import reduce
 import numpy as np
 
 from runlore.errors import RunloreError
-from runlore.recover.objective import PREFERENCE, REINFORCEMENT, REWARD_NAMES
-from runlore.recover.selection import better_direction
+from runlore.recover.objective import PREFERENCE, REINFORCEMENT
 from runlore.report import Report
+from runlore.roles import Role, direction_of, is_held_out, role_of
 from runlore.rules import voids_loss
 from runlore.series import Series
 from runlore.stats import Floats, mean, mean_error, noise, tail
 
-_REWARDS = ("eval_reward", *REWARD_NAMES)
 # A preference loss depends on beta, and accuracy does not.
 _ACCURACIES = ("eval_rewards/accuracies", "eval_accuracy", "rewards/accuracies", "accuracy")
 _WINDOW, _BINS = 0.1, 60
@@ -35,15 +34,17 @@ class Score:
 def fitting_metric(reports: Sequence[Report]) -> str | None:
     """The most telling one that all log, or else the one that most do."""
     objective = reports[0].objective
-    names: tuple[str, ...] = _REWARDS if objective in REINFORCEMENT else ("eval_loss", "loss")
+    roles: tuple[Role, ...] = ("reward",) if objective in REINFORCEMENT else ("eval_loss", "loss")
+    names = tuple(report.run.signal(role).name for role in roles for report in reports)
+    names = ("eval_reward", *names) if objective in REINFORCEMENT else names
     names = (*_ACCURACIES, *names) if objective in PREFERENCE else names
     logged = {name: sum(name in report.run for report in reports) for name in names}
     return max(names, key=logged.__getitem__) if any(logged.values()) else None
 
 
 def is_higher_better(metric: str) -> bool:
-    direction = better_direction(metric) or (
-        metric in _REWARDS or metric.removeprefix("eval_").startswith("rewards/")
+    direction = direction_of(metric) or (
+        "reward" in (role_of(metric) or ()) or metric.removeprefix("eval_").startswith("rewards/")
     )
     if not direction:
         raise RunloreError(
@@ -54,7 +55,7 @@ def is_higher_better(metric: str) -> bool:
 
 def common_step(series: Sequence[Series], metric: str) -> int:
     reached = min(one.span()[1] for one in series)
-    if not metric.startswith("eval_"):
+    if not is_held_out(metric):
         return reached
     # A step at which all were evaluated needs no interpolation.
     shared = reduce(lambda steps, one: steps[np.isin(steps, one.steps)], series, series[0].steps)
@@ -65,10 +66,10 @@ def score(report: Report, metric: str, step: int) -> Score:
     series = report.run[metric]
     so_far = series.between(0, step)
     died = any(voids_loss(f) and f.spans and f.spans[0][0] <= step <= f.spans[-1][1] for f in report.findings)
-    if (died and not metric.startswith("eval_")) or not np.isfinite(so_far.values[-1]):
+    if (died and not is_held_out(metric)) or not np.isfinite(so_far.values[-1]):
         return Score(math.nan)
     values = so_far.finite.values
-    if metric.startswith("eval_"):
+    if is_held_out(metric):
         value = float(np.interp(step, series.finite.steps, series.finite.values))
         return Score(value, noise(tail(values, 0.5, 5)) if len(values) >= 5 else None)
     window = so_far.finite.between((1 - _WINDOW) * step + 1).values

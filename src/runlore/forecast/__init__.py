@@ -58,7 +58,7 @@ def forecast_loss(facts: Facts, findings: Sequence[Finding]) -> Forecast:
 
 
 def _usable_loss(facts: Facts, findings: Sequence[Finding]) -> tuple[Series, int]:
-    loss, planned = facts.run["loss"].finite, facts.progress.planned_steps
+    loss, planned = facts.run.signal("loss").finite, facts.progress.planned_steps
     loss = loss if loss.values.all() and loss.steps.all() else loss[(loss.values != 0) & (loss.steps > 0)]
     if facts.progress.status in ("finished", "stopped-early"):
         raise Declined("the run is over")
@@ -77,7 +77,7 @@ class _Clock:
     """Turns steps into the model's measures of progress, with the rates to come."""
 
     def __init__(self, facts: Facts, loss: Series, planned: int) -> None:
-        now, logged = float(loss.steps[-1]), facts.run["learning_rate"].finite
+        now, logged = float(loss.steps[-1]), facts.run.signal("learning_rate").finite
         self._steps = np.concatenate(
             [np.linspace(0, now, 1000, endpoint=False), np.linspace(now, planned, 1000)]
         )

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from runlore.roles import is_held_out, is_training_row
+
 Row = dict[str, float]
 
 _OPENING_ROWS, _RECENT_ROWS = 16, 240
@@ -13,19 +15,17 @@ _MOST_AVERAGED_ROWS, _MOST_EVALUATIONS = 256, 128
 # The Trainer logs these as they are at a row's last step, and averages the rest.
 _NOT_AVERAGED = ("step", "epoch", "learning_rate", "grad_norm", "num_tokens", "num_input_tokens_seen")
 
-_TRAINING_KEYS = ("loss", "reward", "objective/kl")
-
 
 def as_row(logged: Mapping[str, Any]) -> Row:
     return {name: float(value) for name, value in logged.items() if isinstance(value, int | float)}
 
 
 def trains(row: Row) -> bool:
-    return any(name in row for name in _TRAINING_KEYS)
+    return is_training_row(tuple(name for name in row if name != "train_loss"))
 
 
 def evaluates(row: Row) -> bool:
-    return any(name.startswith("eval_") for name in row)
+    return any(map(is_held_out, row))
 
 
 @dataclass

@@ -141,7 +141,7 @@ class Monitor:
         if (
             rules_are_abrupt
             and self._rows_in_launch > _CALM_ROWS
-            and np.isfinite(run["grad_norm"].values[-_CLOSE_ROWS:]).all()
+            and np.isfinite(run.signal("grad_norm").values[-_CLOSE_ROWS:]).all()
         ):
             # Fitting the schedule is most of a look's cost, and is urgent only at a resume or an overflow.
             run = replace(
@@ -151,8 +151,8 @@ class Monitor:
         left_out = {*self.ignore, *(name for name in RULES if name not in rules)}
         if (
             self.is_unfiltered
-            and np.isfinite(run["loss"].values[-1:]).all()
-            and np.isfinite(run["grad_norm"].values[-1:]).all()
+            and np.isfinite(run.signal("loss").values[-1:]).all()
+            and np.isfinite(run.signal("grad_norm").values[-1:]).all()
         ):
             left_out.add(NAN_RULE)
         with np.errstate(all="ignore"):

@@ -14,6 +14,7 @@ import numpy as np
 from runlore.errors import RunloreError
 from runlore.readers.limits import MAX_STEP, check_metric_count
 from runlore.readers.names import SPELLINGS
+from runlore.roles import assign, direction_of, is_held_out, trains
 from runlore.run import Run, Source, State
 from runlore.series import Series
 from runlore.stats import Flags, Floats, Ints
@@ -21,9 +22,9 @@ from runlore.stats import Flags, Floats, Ints
 DURATIONS = ("elapsed_time", "remaining_time")
 _UNIT_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 # `train_runtime` alone is no summary: transformers can add it to every training row.
-_SUMMARY_MARKS = ("train_samples_per_second", "train_steps_per_second", "train_loss")
-SUMMARY_NAMES = (*_SUMMARY_MARKS, "train_runtime", "total_flos")
-TRAINING_MARKS = ("loss", "learning_rate", "reward", "objective/kl")
+_SPEEDS = ("train_samples_per_second", "train_steps_per_second")
+SUMMARY_NAMES = (*_SPEEDS, "train_loss", "train_runtime", "total_flos")
+_MOST_NESTED_SCORES = 20
 
 _Column = tuple[Ints, Floats]
 
@@ -55,8 +56,9 @@ class Columns:
         try:
             flat = array("d", list(chain.from_iterable(map(dict.values, rows))))
         except (TypeError, OverflowError):
-            for name in names:
-                numbers = [_as_number(name, row[name]) for row in rows]
+            rows = list(map(_flattened, rows))
+            for name in dict.fromkeys(chain.from_iterable(rows)):
+                numbers = [_as_number(name, row.get(name)) for row in rows]
                 if kept := [index for index, value in enumerate(numbers) if value is not None]:
                     self._parts[name].append((places[kept], np.array([numbers[index] for index in kept])))
         else:
@@ -71,10 +73,17 @@ class Columns:
             if name not in columns and (other := next((o for o in others if o in columns), None)):
                 columns[name] = columns.pop(other)
         columns = _without_padding(columns, self._rows)
-        training = self._rows_with(columns, TRAINING_MARKS)
-        closing = self._rows_with(columns, (*_SUMMARY_MARKS, "train_runtime")) & ~training
-        closing &= self._rows_with(columns, _SUMMARY_MARKS) | ~self._rows_with(columns, ("eval_runtime",))
-        if (training & (evaluating := self._rows_with(columns, ("eval_loss",)))).any():
+        roles = assign(tuple(columns))
+        training = self._rows_with(
+            columns, [name for name in columns if trains(name) and name != "train_loss"]
+        )
+        closing = self._rows_with(columns, ["train_runtime"]) & ~self._rows_with(columns, ["eval_runtime"])
+        closing |= self._rows_with(columns, _SPEEDS)
+        # `train_loss` is the Trainer's mean of a whole run, and the loss of many another loop.
+        is_mean = "loss" in columns
+        closing = (closing | self._rows_with(columns, ["train_loss"] * is_mean)) & ~training
+        training |= self._rows_with(columns, roles.get("loss", [])[:1]) & ~closing
+        if (training & (evaluating := self._rows_with(columns, roles.get("eval_loss", [])[:1]))).any():
             # In a notebook's table every line is a row, even one that reads "No log".
             training |= evaluating
         steps, has_steps = self._steps(columns.pop("step", None), training)
@@ -98,7 +107,7 @@ class Columns:
             columns[name] = (everywhere if len(places) == self._rows else places, values)
         return columns
 
-    def _rows_with(self, columns: dict[str, _Column], names: tuple[str, ...]) -> Flags:
+    def _rows_with(self, columns: dict[str, _Column], names: Sequence[str]) -> Flags:
         found = np.zeros(self._rows, bool)
         for name in columns.keys() & names:
             found[columns[name][0]] = True
@@ -122,7 +131,7 @@ class Columns:
 
 def row_kind(name: str) -> str:
     """The kind of row that the Trainer logs a metric in."""
-    return "summary" if name in SUMMARY_NAMES else "evaluation" if name.startswith("eval_") else "training"
+    return "summary" if name in SUMMARY_NAMES else "evaluation" if is_held_out(name) else "training"
 
 
 def _without_padding(columns: dict[str, _Column], rows: int) -> dict[str, _Column]:
@@ -138,9 +147,18 @@ def _without_padding(columns: dict[str, _Column], rows: int) -> dict[str, _Colum
     kinds = {name: row_kind(name) for name in columns}
     kept = {kind: np.zeros(rows, bool) for kind in kinds.values()}
     for name, (_, values) in columns.items():
-        kept[kinds[name]] |= ~np.isnan(values) & (kinds[name] != "training" or name in TRAINING_MARKS)
+        kept[kinds[name]] |= ~np.isnan(values) & (kinds[name] != "training" or trains(name))
     real = {name: kept[kinds[name]] | ~np.isnan(values) for name, (_, values) in columns.items()}
     return {name: (places[real[name]], values[real[name]]) for name, (places, values) in columns.items()}
+
+
+def _flattened(row: dict[str, Any]) -> dict[str, Any]:
+    """A metric library gives each score in a dict, which is often logged as it came."""
+    for name in [name for name, value in row.items() if type(value) is dict and is_held_out(str(name))]:
+        if len(scores := row[name]) <= _MOST_NESTED_SCORES:
+            is_named = len(scores) == 1 and direction_of(name)
+            row = row | {name if is_named else f"{name}/{key}": value for key, value in scores.items()}
+    return row
 
 
 def _as_number(name: str, value: Any) -> float | None:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from runlore.readers.arguments import given_by
-from runlore.readers.columns import TRAINING_MARKS, Columns, row_kind
+from runlore.readers.columns import Columns, row_kind
 from runlore.readers.limits import MAX_STEP, check_metric_count
 from runlore.readers.names import MARKS, RUN_LABELS, SPLIT_LABELS, usual_names
 from runlore.readers.trainer_state import state_from
+from runlore.roles import TRAINING_ROLES, is_training_row
 from runlore.run import Run, Source, State, numbered
 
 Row = dict[str, Any]
@@ -111,7 +112,7 @@ def as_runs(recordings: Iterable[Recording], source: Source) -> list[Run]:
 
 def _training_steps(rows: list[Row]) -> Iterator[tuple[int, float]]:
     for place, row in enumerate(rows):
-        if isinstance(step := row.get("step"), int | float) and not row.keys().isdisjoint(TRAINING_MARKS):
+        if isinstance(step := row.get("step"), int | float) and is_training_row(tuple(row)):
             yield place, step
 
 
@@ -166,7 +167,7 @@ def _run(launches: list[Recording], source: Source) -> Run:
 
 
 def _restarts(run: Run, launches: list[Recording]) -> tuple[int, ...]:
-    steps = run[run.first_of(*TRAINING_MARKS)].steps
+    steps = run.signal(*TRAINING_ROLES).steps
     firsts = [step for launch in launches if (step := _first_step(launch)) is not None][1:]
     places = [int(steps.searchsorted(step)) for step in firsts] if run.has_steps else []
     return tuple(sorted({*run.restarts, *(int(steps[place - 1]) for place in places if place)}))

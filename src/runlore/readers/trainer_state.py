@@ -17,7 +17,7 @@ from runlore.run import Run, Source, State
 
 _SLICE = 1 << 18
 _HISTORY = re.compile(rb'"log_history"\s*:\s*\[')
-_BARE_HISTORY = re.compile(rb'\[(?=[\s|>]{0,200}\{[^{}]{0,20000}?"(?:step|loss|eval_loss)"\s*:)')
+_BARE_HISTORY = re.compile(rb'\[(?=[\s|>]{0,200}\{[^{}]{0,20000}?"(?:step|[\w/ ]{0,20}[lL]oss)"\s*:)')
 _STATE_START = re.compile(
     rb'\{\s*(?="(?:best_\w+|epoch|eval_steps|global_step|is_\w+|log_history|max_steps)")'
 )

@@ -8,13 +8,14 @@ import numpy as np
 from runlore.recover import stated
 from runlore.recover.batches import batch_settings
 from runlore.recover.guarded import as_it_stands, guard_events
-from runlore.recover.objective import REINFORCEMENT, REWARD_NAMES, identities, objective_of, reward_components
+from runlore.recover.objective import REINFORCEMENT, identities, objective_of, reward_components
 from runlore.recover.progress import measure_progress, starts_at_beginning
 from runlore.recover.rate import RateHistory, recover_rates
 from runlore.recover.release import date_release
 from runlore.recover.resumes import find_resumes
-from runlore.recover.selection import evaluation_scores, selection_settings
+from runlore.recover.selection import selection_settings
 from runlore.report import Disagreement, Event, Progress, Recipe, Release, Setting
+from runlore.roles import TRAINING_ROLES, is_held_out
 from runlore.run import Run
 from runlore.series import Series
 from runlore.stats import Floats, Ints
@@ -42,19 +43,17 @@ class Facts:
 
     @cached_property
     def reward_name(self) -> str:
-        return self.run.first_of(*REWARD_NAMES)
+        return self.run.signal("reward").name
 
     @cached_property
     def eval_loss_names(self) -> list[str]:
-        """The loss of each evaluation set, without auxiliary losses such as `eval_nll_loss`."""
-        losses = [name for name in evaluation_scores(self.run) if name.endswith("_loss")]
-        sets = [name for name in losses if name == "eval_loss" or f"{name[:-4]}runtime" in self.run]
-        return sets or losses[:1]
+        return [signal.name for signal in self.run.roles.get("eval_loss", ())]
 
     @cached_property
     def main_metric(self) -> str | None:
-        names = [self.reward_name] if self.is_reinforcement else []
-        return next((name for name in [*names, "loss", *self.eval_loss_names] if name in self.run), None)
+        reward = self.run.signal("reward") if self.is_reinforcement else None
+        signal = reward or self.run.signal("loss", "eval_loss")
+        return signal.name if signal else None
 
     @cached_property
     def components(self) -> dict[str, Series]:
@@ -152,8 +151,8 @@ def _steps_of_stated_epochs(run: Run, rates: RateHistory) -> int | None:
 
 def _intervals(run: Run) -> Recipe:
     state, recipe = run.state, {}
-    training = run[run.first_of("loss", "learning_rate", "reward")]
-    evaluated = next((run[name] for name in run.metrics if name.startswith("eval_")), None)
+    training = run.signal(*TRAINING_ROLES)
+    evaluated = next((run[name] for name in run.metrics if is_held_out(name)), None)
     # The state shows an interval even when the strategy is "epoch" or "no", so the rows must bear it out.
     for name, stated_interval, series in (
         ("logging_steps", state.logging_steps, training),
@@ -173,7 +172,7 @@ def _intervals(run: Run) -> Recipe:
 def _skip_events(run: Run, rates: RateHistory) -> list[Event]:
     """One event for each place where the rate falls behind, with a stall as one."""
     events: list[Event] = []
-    logged = run["learning_rate"]
+    logged = run.signal("learning_rate")
     for step, skipped in rates.skips:
         earlier = logged.between(events[-1].step, step).values if events else None
         if earlier is not None and earlier[0] == earlier[-1] == earlier[len(earlier) // 2]:

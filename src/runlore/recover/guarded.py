@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from runlore.report import Event
+from runlore.roles import is_held_out
 from runlore.run import Run
 from runlore.series import Series
 
@@ -21,7 +22,7 @@ def as_it_stands(run: Run) -> Run:
     run = replace(run, interventions=tuple(item for item in run.interventions if item not in overruled))
     undone = [(i.first_step, i.step) for i in run.interventions if i.action in ("skip", "rollback")]
     metrics = {
-        name: series if name in _CLOCKS else _without(series, undone, averaged=not name.startswith("eval_"))
+        name: series if name in _CLOCKS else _without(series, undone, averaged=not is_held_out(name))
         for name, series in run.metrics.items()
     }
     rate = run["learning_rate"]

@@ -8,9 +8,7 @@ from runlore.series import Series
 from runlore.stats import Floats, mean, median
 
 PREFERENCE = ("dpo", "kto", "orpo", "cpo", "reward")
-REINFORCEMENT = ("ppo", "rloo", "grpo")
-# What the trainers call the reward, the most telling first.
-REWARD_NAMES = ("reward", "objective/scores", "env/reward_mean", "objective/rlhf_reward")
+REINFORCEMENT = ("ppo", "rloo", "grpo", "rl")
 _GROUP_KEYS = ("reward_std", "frac_reward_zero_std", "completions/mean_length", "completions/clipped_ratio")
 # The Trainer rounded `loss` to four decimals before transformers 5.
 _LOSS_ROUNDING = 5.3e-5
@@ -21,7 +19,8 @@ def objective_of(run: Run) -> str:
     def logs(*names: str) -> bool:
         return any(name in run or f"eval_{name}" in run for name in names)
 
-    if logs("objective/kl", "ppo/loss/total", "objective/scores"):
+    # Online DPO samples its pairs, so it logs a KL and scores as PPO does.
+    if logs("objective/kl", "ppo/loss/total", "objective/scores") and not logs("rewards/chosen"):
         has_critic = logs("loss/value_avg", "ppo/loss/value", "ppo/loss/total")
         # RLOO logged a value loss of zero until TRL 0.13.
         unused_critic = "loss/value_avg" in run and not run["loss/value_avg"].values.any()
@@ -35,15 +34,19 @@ def objective_of(run: Run) -> str:
     # LLaMA-Factory's own log keeps nothing else of a pair.
     if logs("rewards/accuracies"):
         return "dpo"
-    if logs("reward"):
+    if logs("mean_reward", "min_reward") and logs("margin", "accuracy") and not logs("reward"):
+        return "reward"
+    if logs("reward") or "reward" in run.roles:
         if logs("critic/vf_loss"):
             return "ppo"
-        if not logs(*_GROUP_KEYS) and not reward_components(run):
-            return "ppo"
-        return "rloo" if _penalised_reward(run) else "grpo"
+        if logs(*_GROUP_KEYS) or reward_components(run):
+            return "rloo" if _penalised_reward(run) or _loss_ignores_kl(run) else "grpo"
+        return "ppo" if logs("reward") else "rl"
     if logs(*_GROUP_KEYS):
-        return "grpo"
-    return "reward" if logs("mean_reward", "min_reward") and logs("margin", "accuracy") else "supervised"
+        # A student that samples for its teacher logs completions, and no reward.
+        is_rewarded = logs("reward_std", "frac_reward_zero_std", "kl", "clip_ratio/region_mean")
+        return "distillation" if logs("loss") and not is_rewarded else "grpo"
+    return "supervised"
 
 
 def reward_components(run: Run) -> dict[str, Series]:
@@ -230,6 +233,16 @@ def _penalised_reward(run: Run) -> bool:
     return beta > 1e-4 and float(((shortfall - beta * sequence_kl) ** 2).sum()) < 0.02 * float(
         (shortfall**2).sum()
     )
+
+
+def _loss_ignores_kl(run: Run) -> bool:
+    """RLOO's advantages cancel, and its KL goes into the reward. GRPO adds a KL that is never negative."""
+    loss, kl = _table(run, "loss", "kl").T
+    if not len(kl) or "completions/clipped_ratio" not in run:
+        return False
+    # Rounded to 0.0, a loss hides the smallest usual beta until the KL is large.
+    is_seen = loss.any() or kl.max() > 0.2
+    return bool(kl.min() < -1e-4 or (is_seen and kl.max() > 1e-3 and np.abs(loss).max() < 1e-4 * kl.max()))
 
 
 def _length_cap(run: Run) -> Setting | None:

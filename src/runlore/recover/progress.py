@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from runlore.report import Progress, Status
+from runlore.roles import TRAINING_ROLES
 from runlore.run import Run
 from runlore.series import NO_SERIES, Series
 from runlore.stats import mean, median, quantile, tail
@@ -15,7 +16,7 @@ STREAMING_EPOCHS = 1e18
 
 def starts_at_beginning(run: Run) -> bool:
     """False for an excerpt from mid-run, or one that cannot be placed."""
-    series = run[run.first_of("loss", "learning_rate", "reward", "objective/kl", "epoch")]
+    series = run.signal(*TRAINING_ROLES) or run["epoch"]
     if run.source.format == "trainer_state" and "history-only" not in run.source.repairs:
         return True
     if run.has_steps:
@@ -40,12 +41,12 @@ def status_of(run: Run) -> Status:
     state, last = run.state, run.last_step
     # A summary followed by more training belongs to an earlier launch.
     closed = bool(run.summaries) and run.summaries[-1]["step"] >= max(
-        run["loss"].steps[-1:].tolist(), default=0
+        run.signal("loss").steps[-1:].tolist(), default=0
     )
     if not state.max_steps:
         return "finished" if closed else "unfinished" if run.crash else "unknown"
     # A loop that never sets global_step shows only its last logged row.
-    unlogged = 0 if state.global_step else run[run.first_of("loss", "learning_rate", "reward")].interval
+    unlogged = 0 if state.global_step else run.signal(*TRAINING_ROLES).interval
     # TRL's PPO and RLOO loops have counted max_steps in other units than their steps.
     all_episodes = "episode" in run and (state.epoch or 0) >= (state.num_train_epochs or math.inf) - 1e-6
     if last + unlogged >= state.max_steps or all_episodes:

@@ -48,10 +48,10 @@ def date_release(run: Run, rates: RateHistory) -> Release:
 def _row_hints(run: Run, rates: RateHistory) -> list[tuple[Version | None, Version | None]]:
     """Bounds from the newest rows: a resumed file keeps older ones."""
     hints: list[tuple[Version | None, Version | None]] = []
-    loss, epoch = run["loss"].finite.values[-20:], run["epoch"].finite.values[-20:]
+    loss, epoch = run.signal("loss").finite.values[-20:], run["epoch"].finite.values[-20:]
     if run.summaries:
         hints.append(((4, 7) if "train_loss" in run.summaries[-1] else (4, 2), None))
-    if "grad_norm" in run:
+    if "grad_norm" in run.roles:
         hints.append(((4, 38), None))
     if "eval_model_preparation_time" in run:
         hints.append(((4, 43), None))

@@ -17,7 +17,7 @@ def find_resumes(run: Run, rates: RateHistory) -> list[Event]:
     if not run.has_steps:
         return [Event("resume", row, "the job was launched again there") for row in run.restarts]
     found: list[Event] = []
-    reach = run["loss"].interval if len(run["loss"]) > 1 else 1
+    reach = run.signal("loss").interval if len(run.signal("loss")) > 1 else 1
     for step, why in _clues(run, rates):
         # Two clues to one resume can differ by a logging interval.
         if all(abs(step - event.step) > reach for event in found) and len(found) < _MOST_RESUMES:
@@ -28,7 +28,7 @@ def find_resumes(run: Run, rates: RateHistory) -> list[Event]:
 def _clues(run: Run, rates: RateHistory) -> Iterator[tuple[int, str]]:
     for step in run.restarts:
         yield step, "the log goes on again from there"
-    last_trained = int(run["loss"].steps[-1]) if "loss" in run else 0
+    last_trained = int(run.signal("loss").steps[-1]) if "loss" in run.roles else 0
     for summary in run.summaries:
         if 0 < summary["step"] < last_trained:
             yield int(summary["step"]), "training goes on after a closing summary"
@@ -37,8 +37,8 @@ def _clues(run: Run, rates: RateHistory) -> Iterator[tuple[int, str]]:
         ("num_tokens", "the token counter restarts there"),
     ):
         series = run[name].finite
-        if name == "epoch" and "loss" in run:
-            steps = run["loss"].steps
+        if name == "epoch" and "loss" in run.roles:
+            steps = run.signal("loss").steps
             series = Series(steps, series.at(steps)).finite
         before, after = series.values[:-1], series.values[1:]
         # Under accumulation the epoch can slip back a little at an epoch's end.
@@ -49,7 +49,7 @@ def _clues(run: Run, rates: RateHistory) -> Iterator[tuple[int, str]]:
             yield _checkpoint_between(run, *series.span(row, row + 1)), why
     for change in rates.changes:
         save = run.state.save_steps
-        if not save or change.afresh or change.step % save < run["learning_rate"].interval + 1:
+        if not save or change.afresh or change.step % save < run.signal("learning_rate").interval + 1:
             yield change.step, "the learning rate leaves its curve there"
     if start := _start_by_speed(run):
         yield start, "the closing speed counts only the steps after there"
@@ -94,7 +94,7 @@ def launch_start(run: Run) -> int | None:
 
     Before transformers 5.19 that figure is the launch's summed loss over all steps since step 0.
     """
-    loss, summary = run["loss"], run.summaries[-1] if run.summaries else {}
+    loss, summary = run.signal("loss"), run.summaries[-1] if run.summaries else {}
     if not (summary.get("train_loss", 0) > 0 and len(loss) > 2 and len(loss.finite) == len(loss)):
         return None
     if _steps_in_summary(run):

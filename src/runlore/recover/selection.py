@@ -5,26 +5,15 @@ import re
 import numpy as np
 
 from runlore.report import Recipe, Setting
+from runlore.roles import is_held_out
 from runlore.run import Run
 
 _NOT_SCORES = re.compile(r"runtime|per_second|preparation_time|num_tokens|gen_len|_total$|thresh$")
-_LOWER_IS_BETTER = re.compile(
-    r"loss|perplexity|error|(?:^|[_/ -])(?:wer|cer|per|ter|ppl|mse|mae|rmse|fid|eer|der)(?:$|[_/ -])"
-)
-_HIGHER_IS_BETTER = re.compile(
-    r"reward$|success|acc|f1|bleu|rouge|exact|iou|auc|pearson|spearman|matthews|mcc|meteor|chrf|ndcg|mrr|dice|(?:^|_)map"
-)
 
 
 def evaluation_scores(run: Run) -> list[str]:
     """The evaluation metrics that measure the model, not the evaluation."""
-    return [name for name in run.metrics if name.startswith("eval_") and not _NOT_SCORES.search(name)]
-
-
-def better_direction(name: str) -> int:
-    """1 if by its name higher is better, -1 if lower is, and 0 if the name does not tell."""
-    name = name.lower()
-    return -1 if _LOWER_IS_BETTER.search(name) else 1 if _HIGHER_IS_BETTER.search(name) else 0
+    return [name for name in run.metrics if is_held_out(name) and not _NOT_SCORES.search(name)]
 
 
 def selection_settings(run: Run) -> Recipe:

@@ -76,7 +76,7 @@ def confirm_rates(run: Run, stated: dict[str, Given], rates: RateHistory) -> Rat
 
 def join(run: Run, recipe: Recipe, stated: dict[str, Given]) -> tuple[Recipe, list[Disagreement]]:
     joined, disagreements = dict(recipe), []
-    logs_rates = bool(run["learning_rate"].finite.values.any())
+    logs_rates = bool(run.signal("learning_rate").finite.values.any())
     refuted = logs_rates and stated_schedule(run, stated) is not None and not _confirmed(recipe)
     for name, given in stated.items():
         logged = recipe.get(name)

@@ -53,7 +53,11 @@ def _finding(report: Report, finding: Finding) -> str:
 
 def _chart(report: Report) -> str:
     name = report.main_metric or "loss"
-    main, marks = report.run[name].finite, report.run["eval_loss"].finite if name == "loss" else NO_SERIES
+    held_out = report.run.signal("eval_loss")
+    main, marks = (
+        report.run[name].finite,
+        held_out.finite if name == report.run.signal("loss").name else NO_SERIES,
+    )
     if len(main) < 3:
         return ""
     (first, last), (low, high) = main.span(), limits([main, marks])
@@ -67,7 +71,7 @@ def _chart(report: Report) -> str:
     labels = (
         (_LEFT - 6, 12, "end", number(high)),
         (_LEFT - 6, _HEIGHT - 20, "end", number(low)),
-        (_LEFT, _HEIGHT - 4, "start", f"{name}{', with eval_loss as dots' * bool(len(marks))}"),
+        (_LEFT, _HEIGHT - 4, "start", f"{name}{f', with {held_out.name} as dots' * bool(len(marks))}"),
         (_WIDTH - 4, _HEIGHT - 4, "end", f"{report.run.unit}s {first:,} to {last:,}"),
     )
     points = " ".join(f"{x},{y}" for x, y in places(line.steps, line.values))

@@ -10,6 +10,7 @@ import numpy as np
 from runlore.errors import RunloreError
 from runlore.recover.objective import REINFORCEMENT, reward_components
 from runlore.report import Finding, Report
+from runlore.roles import is_held_out
 from runlore.rules import RULES
 from runlore.series import Series
 from runlore.words import suggestion
@@ -89,11 +90,13 @@ def panels_of(report: Report, metrics: Sequence[str] = ()) -> list[Panel]:
         drawn.update(keys)
     for name in sorted(
         run.metrics,
-        key=lambda name: (name != report.main_metric, name.startswith("eval_"), name not in _PAIRS),
+        key=lambda name: (name != report.main_metric, is_held_out(name), name not in _PAIRS),
     ):
         if name in drawn or (len(run[name]) < 2 and name != report.main_metric):
             continue
-        twins = report.eval_losses if name == "loss" else (_PAIRS.get(name, ""), f"eval_{name}")
+        twins = (
+            report.eval_losses if name == run.signal("loss").name else (_PAIRS.get(name, ""), f"eval_{name}")
+        )
         names = [name, *(twin for twin in twins[:6] if twin in run and twin not in drawn)]
         drawn.update(names)
         lines = [Line(one, run[one], _style(one), place) for place, one in enumerate(names)]
@@ -146,7 +149,7 @@ def overlaid(reports: Sequence[Report], metric: str | None) -> list[Panel]:
 
 
 def _style(name: str) -> Style:
-    return "points" if name.startswith("eval_") else "plain" if name == "learning_rate" else "curve"
+    return "points" if is_held_out(name) else "plain" if name == "learning_rate" else "curve"
 
 
 def _group(name: str) -> str:
@@ -168,7 +171,7 @@ def _stack(report: Report, parts: dict[str, Series]) -> Iterator[Line]:
 
 
 def _schedule(report: Report) -> list[Line]:
-    logged = report.run["learning_rate"]
+    logged = report.run.signal("learning_rate")
     first = max((event.step for event in report.events if event.kind == "schedule-change"), default=0)
     last = horizon(report)
     knee = report.recipe["warmup_steps"].value if "warmup_steps" in report.recipe else first

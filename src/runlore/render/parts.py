@@ -146,8 +146,8 @@ def _unchecked(report: Report, everything: bool) -> list[str]:
 def charts(report: Report, width: int, unicode: bool) -> list[str]:
     """The metric that matters above the rate, on one axis of steps."""
     run, name = report.run, report.main_metric
-    main, rate = run[name] if name else NO_SERIES, run["learning_rate"]
-    marks = run["eval_loss"] if name == "loss" else NO_SERIES
+    main, rate = run[name] if name else NO_SERIES, run.signal("learning_rate")
+    marks = run.signal("eval_loss") if name == run.signal("loss").name else NO_SERIES
     shown = [series for series in (main, rate, marks) if len(series)]
     if len(main) < 3 and len(rate) < 3:
         return []
@@ -159,7 +159,7 @@ def charts(report: Report, width: int, unicode: bool) -> list[str]:
             drawn, logarithmic = plot(canvas, main, 5 if unicode else 7, marks)
             keys = (
                 ["log scale"] * logarithmic
-                + ["o eval_loss"] * bool(len(marks.finite))
+                + [f"o {shorten(run.signal('eval_loss').name, 30)}"] * bool(len(marks.finite))
                 + ["x NaN"] * (len(main.finite) < len(main))
             )
             lines += [shorten(str(name), 40) + (f"  ({', '.join(keys)})" if keys else ""), *drawn]

@@ -9,6 +9,7 @@ from runlore.render.markdown import cell, inline
 from runlore.render.parts import value_text
 from runlore.render.terminal import Screen
 from runlore.report import Finding
+from runlore.roles import is_held_out
 from runlore.words import count, listing, number, printable, shorten
 
 _SHORT_NAMES = {
@@ -38,7 +39,7 @@ def sentences(comparison: Comparison) -> Iterator[str]:
     ranked, metric = comparison.ranked, comparison.metric
     if len(ranked) < 2 or not metric:
         return
-    how = "" if metric.startswith("eval_") else ", averaged over the last tenth of the way"
+    how = "" if is_held_out(metric) else ", averaged over the last tenth of the way"
     direction = "higher" if comparison.greater_is_better else "lower"
     yield (
         f"{count(len(ranked), 'run')} ranked on {metric} ({direction} is better) at step "

@@ -13,7 +13,9 @@ def progress_line(report: Report, seconds_left: float | None) -> str:
     place = f"{run.unit} {progress.last_step:,}"
     if progress.planned_steps:
         place += f" of {progress.planned_steps:,} ({percent(progress.last_step / progress.planned_steps)})"
-    names = dict.fromkeys([report.main_metric or "loss", "eval_loss", "learning_rate"])
+    names = dict.fromkeys(
+        [report.main_metric or "loss", run.signal("eval_loss").name, run.signal("learning_rate").name]
+    )
     values = [f"{name} {number(run[name].values[-1])}" for name in names if name in run]
     return printable(
         ", ".join([place, *values, *([f"{duration(seconds_left)} left"] if seconds_left else [])])

@@ -12,7 +12,7 @@ from runlore.report import Finding
 
 SUPERVISED = ("supervised",)
 # The objectives whose loss should fall.
-DESCENDING = (*SUPERVISED, *PREFERENCE)
+DESCENDING = (*SUPERVISED, "distillation", *PREFERENCE)
 GROUPED = ("grpo", "rloo")
 EVERY_OBJECTIVE = (*DESCENDING, *REINFORCEMENT)
 

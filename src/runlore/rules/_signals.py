@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from runlore.recover import Facts
-from runlore.recover.selection import better_direction, evaluation_scores
+from runlore.recover.selection import evaluation_scores
 from runlore.report import Span
+from runlore.roles import direction_of
 from runlore.series import Series
 from runlore.stats import (
     Flags,
@@ -125,5 +126,5 @@ def task_scores(facts: Facts) -> dict[str, int]:
         n for n in evaluation_scores(facts.run) if not n.endswith(("loss", "perplexity", "token_accuracy"))
     ]
     return {
-        name: sign for name in names[:200] if (sign := better_direction(name)) and len(facts.run[name].finite)
+        name: sign for name in names[:200] if (sign := direction_of(name)) and len(facts.run[name].finite)
     }

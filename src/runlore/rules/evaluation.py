@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from runlore.recover import Facts
-from runlore.recover.selection import better_direction, evaluation_scores
+from runlore.recover.selection import evaluation_scores
 from runlore.report import Finding
+from runlore.roles import direction_of
 from runlore.rules._advice import (
     evaluate_by_steps,
     length_change,
@@ -260,7 +261,7 @@ def best_checkpoint_lost(facts: Facts, *, min_gap: float = 0.05) -> Iterator[Fin
     if facts.is_reinforcement and not chosen:
         raise Unchecked("no best_metric")
     name = str(chosen.value) if chosen else next(iter(_evaluated(facts)))
-    series, sign = facts.run[name].finite, better_direction(name)
+    series, sign = facts.run[name].finite, direction_of(name)
     # With a task metric at hand, nobody need be choosing by the loss.
     if not sign or len(series) < 2 or (not chosen and (state.best_metric is not None or task_scores(facts))):
         return

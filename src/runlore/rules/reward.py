@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from runlore.recover import Facts
-from runlore.recover.objective import REINFORCEMENT, REWARD_NAMES
+from runlore.recover.objective import REINFORCEMENT
 from runlore.report import Finding
 from runlore.rules._advice import penalty, scaled_rate
 from runlore.rules._base import GROUPED, Unchecked, require_rows, rule
@@ -15,7 +15,7 @@ from runlore.series import Series
 from runlore.stats import bin_means, bin_starts, final_stretch, mean, mean_error, median, running_median, tail
 from runlore.words import count, listing, number, percent
 
-_REWARD = "|".join(REWARD_NAMES)
+_REWARD = "reward|objective/scores|env/reward_mean|objective/rlhf_reward"
 # Functions that rightly pay nothing: a penalty that is never due, or a hook that only prints.
 _PASSIVE = re.compile(r"penal|repetit|overlong|punish|print|debug|(?:^|_)log(?:ging|ger)?(?:_|$)", re.I)
 _COSMETIC = re.compile(r"format|xml|tag|struct|think|length", re.I)

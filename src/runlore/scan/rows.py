@@ -16,6 +16,7 @@ from runlore.readers.folders import RunFolder
 from runlore.readers.sources import read_run_folder
 from runlore.readers.trees import Entry, Stamp, Tree
 from runlore.report import Report, strict_json
+from runlore.roles import is_held_out
 from runlore.series import Series
 from runlore.stats import mean, tail
 from runlore.words import first_line
@@ -134,7 +135,7 @@ def _row(report: Report) -> Row:
     wasted = max(0, progress.last_step - salvage.last_good_step) if salvage else 0
     recipe = {name: {"value": s.value, "certainty": s.certainty} for name, s in report.recipe.items()}
     finals = {name: _final(name, run[name]) for name in list(run.metrics)[:_MOST_METRICS]}
-    held_out = run["eval_loss"].finite.values
+    held_out = run.signal("eval_loss").finite.values
     return {
         "name": run.source.name,
         "log": run.source.path,
@@ -166,5 +167,5 @@ def _row(report: Report) -> Row:
 def _final(name: str, series: Series) -> float:
     """A training metric is noisy, so its last twentieth is averaged. Others are taken as they end."""
     last = float(series.values[-1])
-    is_noisy = not name.startswith("eval_") and name not in _NOT_NOISY
+    is_noisy = not is_held_out(name) and name not in _NOT_NOISY
     return mean(tail(series.finite.values, 0.05)) if is_noisy and math.isfinite(last) else last

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from runlore.recover import Facts
-from runlore.recover.selection import better_direction
 from runlore.report import Finding
+from runlore.roles import direction_of
 from runlore.rules import voids_loss
 from runlore.series import Series
 from runlore.stats import (
@@ -125,7 +125,7 @@ def held_out(facts: Facts) -> Iterator[str]:
         ]
     )
     for name in names:
-        series, sign = facts.run[name].finite, better_direction(name)
+        series, sign = facts.run[name].finite, direction_of(name)
         if not len(series):
             continue
         row = int((sign * series.values).argmax()) if sign else len(series) - 1

@@ -13,6 +13,8 @@ _KINDS = {
     "reward": "A reward-model run",
     "orpo": "An ORPO run",
     "rloo": "An RLOO run",
+    "rl": "A reinforcement-learning run",
+    "distillation": "A distillation run",
 }
 _ENDINGS = {
     "out-of-memory": "ran out of memory",

@@ -9,7 +9,7 @@ import torch
 from accelerate import PartialState
 
 from runlore.errors import RunloreError
-from runlore.recover.selection import better_direction
+from runlore.roles import direction_of
 from runlore.schedules import DEEPSPEED_KINDS, REACTIVE_KINDS
 from runlore.train.job import Launch
 from runlore.train.settings import Config
@@ -148,7 +148,7 @@ def _intervals(recipe: Recipe, launch: Launch, steps: int, scores: tuple[str, ..
     elif not chosen and (recipe.load_best_model_at_end or recipe.lr_scheduler_type in REACTIVE_KINDS):
         chosen = f"eval_{scores[0]}"
     if chosen and greater is None:
-        greater = better_direction(chosen) >= 0
+        greater = direction_of(chosen) >= 0
     return values | {
         "eval_strategy": "steps",
         "eval_steps": evaluation,

@@ -4,9 +4,11 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 from runlore.readers.columns import parse_duration
+from runlore.roles import is_held_out, is_training_row, role_of, words
 
 # One level of nesting is allowed for a metric that is itself a dict.
 _DICT = re.compile(r"""\{\s*['"][^{}]*(?:\{[^{}]*\}[^{}]*){0,50}\}""")
@@ -16,8 +18,6 @@ _WRAPPED = re.compile(r"[\w.]+\(\s*([^,()]+)")
 _RANK = re.compile(
     r"\[(?:rank|default) ?\d+\]|\brank[ =:]?\d+|^ *\d{1,4}: |^[\w.-]{1,60}: (?=$)|\bpid=\d+", re.I
 )
-_TRAINING_KEYS = {"loss", "grad_norm", "reward", "objective/kl", "rewards/chosen", "ppo/loss/total"}
-_CLOSING_KEYS = {"train_runtime", "train_loss"}
 _CLOCK_KEYS = ("elapsed_time", "remaining_time")
 
 
@@ -31,13 +31,16 @@ class Row:
     # transformers 5 prints values as strings of four digits.
     quoted: bool = False
 
-    @property
+    @cached_property
     def trains(self) -> bool:
-        return not _TRAINING_KEYS.isdisjoint(self.values)
+        return "ppo/loss/total" in self.values or is_training_row(
+            # A printed dict of arguments has a learning rate too.
+            tuple(name for name in self.values if role_of(name) != ("learning_rate", 0))
+        )
 
     @property
     def closes(self) -> bool:
-        return not self.trains and not _CLOSING_KEYS.isdisjoint(self.values)
+        return not self.trains and "train_runtime" in self.values
 
 
 def dict_rows(text: str) -> list[Row]:
@@ -56,7 +59,7 @@ def dict_rows(text: str) -> list[Row]:
 
 
 def _is_evaluation(name: str) -> bool:
-    return name.startswith("eval_") and name.endswith(("_loss", "_runtime"))
+    return is_held_out(name) and words(name)[-1] in ("loss", "runtime")
 
 
 def _add_cell(row: Row, name: str, cell: str) -> None:

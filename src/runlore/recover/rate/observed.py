@@ -95,7 +95,7 @@ class Observed:
 
 def observe(run: Run) -> Iterator[Observed]:
     """The rates at full precision and then, if they look rounded, at the precision they seem to have."""
-    series = run["learning_rate"].finite
+    series = run.signal("learning_rate").finite
     usable = (series.values >= 0) & (series.values < _LARGEST_RATE) & (np.diff(series.steps, prepend=-1) > 0)
     series = series if usable.all() else series[usable]
     if not len(series) or not series.values.max() > 1e-30:

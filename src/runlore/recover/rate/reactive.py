@@ -5,6 +5,7 @@ import numpy as np
 from runlore.recover.rate.observed import Observed
 from runlore.recover.rate.plausibility import number_bits
 from runlore.report import Recipe, Setting
+from runlore.roles import is_held_out
 from runlore.run import Run
 from runlore.words import count, number
 
@@ -14,7 +15,7 @@ _DEFAULT_FACTORS = {"reduce_lr_on_plateau": 0.1, "greedy": 0.95}
 def reactive_recipe(rates: Observed, run: Run) -> Recipe | None:
     """The recipe, if the rate holds still and moves only after evaluations, always by one factor."""
     moves = np.flatnonzero(np.diff(rates.values)) + 1
-    evaluated = next((series.steps for name, series in run.metrics.items() if name.startswith("eval_")), None)
+    evaluated = next((series.steps for name, series in run.metrics.items() if is_held_out(name)), None)
     if evaluated is None or not 0 < len(moves) < len(rates) - 1 or rates.values.min() <= 0:
         return None
     evaluations = evaluated.searchsorted(rates.steps[moves], side="right") - evaluated.searchsorted(
