@@ -83,15 +83,17 @@ def bin_means(values: Floats, most: int) -> Floats:
     return means
 
 
+def copies_of_each(values: Floats) -> int:
+    """PPO logs one batch's reward at each step that trains on it, and copies are no more evidence."""
+    gaps = np.diff(np.flatnonzero(np.diff(values[:2000])))
+    return min(int(gaps.min()), 16) if len(gaps) > 2 else 1
+
+
 def mean_error(values: Floats, rows: int) -> float:
     """The standard error of a mean of this many neighbouring rows, allowing for heavy tails and drift."""
     if len(values) < 3:
         return math.inf
-    changes = np.diff(values)
-    # PPO logs one batch's reward at each step that trains on it, and copies are no more evidence.
-    gaps = np.diff(np.flatnonzero(changes[:2000]))
-    copies = min(int(gaps.min()), 16) if len(gaps) > 2 else 1
-    scatter = copies * float(changes.std()) / math.sqrt(2)
+    scatter = copies_of_each(values) * float(np.diff(values).std()) / math.sqrt(2)
     blocks = bin_means(values, 40)
     drift = noise(blocks) * math.sqrt(min(1.0, len(values) / len(blocks) / rows))
     return max(scatter / math.sqrt(rows), drift)
