@@ -138,6 +138,22 @@ CASES = {
         evaluated(eval_loss=u_shape),
         evaluated(eval_loss=u_shape, eval_wer=lambda s: 0.5 - s / 2000),
     ),
+    "eval-regression": (
+        evaluated(eval_accuracy=after(240, 0.12, 0.9)),
+        evaluated(eval_accuracy=noisy(lambda s: 0.9 - 8 / s, 0.01)),
+    ),
+    "train-eval-gap": (
+        evaluated({"loss": falling_to(0.01)}, eval_accuracy=noisy(lambda _: 0.1), epochs=20),
+        evaluated({"loss": falling_to(0.01)}, eval_accuracy=noisy(lambda _: 0.93, 0.005), epochs=20),
+    ),
+    "non-finite-values": (
+        supervised(loss=lambda s: nan if s % 4 else LOSS(s)),
+        grpo_state(metrics={"kl": lambda s: nan if s % 50 == 0 else 0.01}),
+    ),
+    "learning-rate-unusual": (
+        supervised(loss=noisy(lambda s: 5.5 + 1 / s), learning_rate=lambda s: cosine(s, 400, 0.5)),
+        supervised(learning_rate=lambda s: cosine(s, 400, 3e-3)),
+    ),
     "eval-loss-nan": (evaluated(eval_loss=nan), evaluated(eval_loss=descent, eval_pearson=nan)),
     "eval-loss-missing": (evaluated(), evaluated(eval_bleu=0.3)),
     "eval-frozen": (evaluated(eval_loss=1.2345678901), evaluated(eval_loss=1.234)),

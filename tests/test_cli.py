@@ -46,7 +46,7 @@ def test_json_is_the_report_of_the_python_interface():
 
 
 def test_standard_input():
-    assert "No fault found." in run("-", input=Path("good.json").read_text()).stdout
+    assert "Healthy: " in run("-", input=Path("good.json").read_text()).stdout
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_bad_pyproject_is_an_error(line, message):
 
 def test_the_bundled_examples():
     assert "Needs attention: overfitting." in run("demo").stdout
-    assert "No fault found." in run("demo", "healthy").stdout
+    assert "Healthy: " in run("demo", "healthy").stdout
 
 
 def test_a_terminal_without_utf8_and_no_training_library():

@@ -141,5 +141,5 @@ def test_piped_it_prints_lines_runs_the_command_and_fails_as_asked(tmp_path):
 def test_a_finished_run_ends_the_watch(tmp_path):
     (tmp_path / "trainer_state.json").write_text(as_text(closed(make_state())))
     result = CliRunner().invoke(main, ["watch", str(tmp_path), "--fail-on", "warning"])
-    assert result.exit_code == 0 and result.stdout.endswith("end No fault found.\n")
+    assert result.exit_code == 0 and " end Healthy: " in result.stdout.splitlines()[-1]
     assert CliRunner().invoke(main, ["watch", "-"]).exit_code == 2

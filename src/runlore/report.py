@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +15,8 @@ SCHEMA_VERSION = 1
 Certainty = Literal["given", "exact", "likely", "estimate"]
 Severity = Literal["note", "warning", "error"]
 Status = Literal["finished", "stopped-early", "unfinished", "unknown"]
+Outcome = Literal["faulty", "healthy", "unclear"]
+Next = Literal["fix", "resume", "done"]
 Span = tuple[int, int]
 
 SEVERITIES: tuple[Severity, ...] = ("note", "warning", "error")
@@ -53,8 +55,36 @@ class Event:
 
 
 @dataclass(frozen=True)
+class Set:
+    """Advice: give a setting this value. Settings go by the recipe's names."""
+
+    setting: str
+    value: Any
+    gloss: str = ""
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Advice: multiply a setting."""
+
+    setting: str
+    factor: float
+
+
+@dataclass(frozen=True)
+class Do:
+    """Advice that is no matter of settings."""
+
+    text: str
+
+
+Action = Set | Scale | Do
+RECOVER = Do('Train with `Guard("recover")`, which skips a NaN batch and undoes a blow-up.')
+
+
+@dataclass(frozen=True)
 class Finding:
-    """A fault, or something worth knowing. Its rule fills in `rule`, and default `advice` and `causes`."""
+    """A fault, or something worth knowing. `advice.resolve` turns its actions into `advice` and `changes`."""
 
     severity: Severity
     message: str
@@ -69,6 +99,15 @@ class Finding:
     changes: Mapping[str, Any] = field(default_factory=dict)
     rule: str = ""
     caused_by: str | None = None
+    # The mode of the guard that the advice asks for.
+    guard: str | None = None
+    # The rest is working state, which JSON leaves out.
+    actions: tuple[Action, ...] = field(default=(), repr=False)
+    holds: tuple[bool | None, ...] = field(default=(), repr=False)
+    # Of a note: whether it keeps the run from being called healthy.
+    casts_doubt: bool = field(default=False, repr=False)
+    # Whether going on from the last checkpoint, with nothing changed, can work.
+    can_resume: bool = field(default=False, repr=False)
 
     def reaches(self, severity: Severity) -> bool:
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)
@@ -79,7 +118,7 @@ class Finding:
         return f"It follows from {self.caused_by}." if self.caused_by else self.advice
 
     def to_dict(self) -> dict[str, Any]:
-        return {"rule": self.rule, **asdict(self)}
+        return {"rule": self.rule, **{f.name: getattr(self, f.name) for f in fields(self) if f.repr}}
 
 
 @dataclass(frozen=True)
@@ -153,8 +192,12 @@ class Report:
     release: Release
     # The metric that the run should be judged by, if it logs one.
     main_metric: str | None
+    outcome: Outcome
+    next: Next
     verdict: str
     story: tuple[str, ...]
+    # The story's closing sentences, on what looks wrong and is not.
+    normal: tuple[str, ...]
     recipe: Mapping[str, Setting]
     disagreements: tuple[Disagreement, ...]
     events: tuple[Event, ...]
@@ -180,6 +223,11 @@ class Report:
         """That of the gravest fault; None if there are only notes."""
         return next((s for s in SEVERITIES[:0:-1] if any(f.severity == s for f in self.findings)), None)
 
+    @property
+    def tone(self) -> str:
+        """What to colour the verdict by: a severity, or "good"."""
+        return self.severity or ("good" if self.outcome == "healthy" else "note")
+
     def __repr__(self) -> str:
         return f"<Report {self.run.source.path!r}: {self.verdict!r}>"
 
@@ -204,6 +252,12 @@ class Report:
                 "step_unit": self.run.unit,
                 **asdict(self.progress),
                 "transformers": self.release.to_dict(),
+            },
+            "outcome": self.outcome,
+            "next": self.next,
+            "metrics": {
+                role: {"name": signal.name, "first": signal.values[0], "last": signal.values[-1]}
+                for role, (signal, *_) in self.run.roles.items()
             },
             "verdict": self.verdict,
             "story": self.story,

@@ -67,6 +67,9 @@ _RANKS = {word: rank for rank, word in enumerate(_SCORES)}
 # These also name classes and counts, as in `f1_PER` and `acc_per_class`.
 _WEAK = {"per", "ter", "der", "error", "err"}
 _DIRECTIONS = _SCORES | {"loss": -1, "perplexity": -1, "ppl": -1}
+_TRAINING_DIRECTIONS = {"loss": -1, "reward": 1, "accuracy": 1, "token_accuracy": 1}
+_USUAL_KEYS = {"score": "eval_accuracy", "token_accuracy": "mean_token_accuracy", "memory": "memory(GiB)"}
+_USUAL_KEYS |= {role: keys[0] for role, keys in _KNOWN_KEYS.items()}
 _WORD = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])")
 
 
@@ -80,9 +83,7 @@ class Signal(Series):
     @property
     def direction(self) -> int:
         """1 where higher is better and -1 where lower is. A direction of 0 is drawn, never judged."""
-        return (
-            -1 if self.role in ("step_time", "memory") else direction_of(self.name) or self.role == "reward"
-        )
+        return direction_of(self.name) if self.is_held_out else _TRAINING_DIRECTIONS.get(self.role, 0)
 
     @property
     def is_held_out(self) -> bool:
@@ -96,7 +97,8 @@ class Signal(Series):
     @property
     def full_scale(self) -> float | None:
         """1 or 100 for a score that is a share or a percentage."""
-        if self.measure not in _SHARES or {"squared", "absolute"} & {*words(self.name)}:
+        is_score = self.role in ("score", "accuracy", "token_accuracy")
+        if not is_score or self.measure not in _SHARES or {"squared", "absolute"} & {*words(self.name)}:
             return None
         return 100 if 2 * (self.finite.values > 1.5).sum() > len(self.finite) else 1
 
@@ -110,6 +112,11 @@ def words(key: str) -> tuple[str, ...]:
     """Split at marks, spaces and capitals, in lower case."""
     found = (word.lower() for word in _WORD.findall(key[:200].replace("IoU", "Iou").replace("mAP", "Map")))
     return tuple(word if word == "f1" else word.rstrip("0123456789") for word in found)
+
+
+def usual_key(role: str) -> str:
+    """What the Trainer and TRL log this role as."""
+    return _USUAL_KEYS.get(role, role)
 
 
 def is_held_out(key: str) -> bool:

@@ -116,7 +116,7 @@ def test_recover_skips_a_nan_batch(tmp_path, clean, arguments):
     assert held_out_loss(trainer) < 1.1 * held_out_loss(clean)
     trainer.save_state()
     report = runlore.explain(tmp_path)
-    assert report.verdict == "No fault found."
+    assert report.outcome == "healthy"
     assert [(event.kind, event.count) for event in report.events] == [("guard-skip", 2)]
 
 
@@ -164,7 +164,7 @@ def test_a_recurrence_lowers_the_rate_and_that_survives_a_resume(tmp_path, clean
     assert trainer.optimizer.param_groups[0]["initial_lr"] == 0.01
     trainer.save_state()
     report = runlore.explain(tmp_path)
-    assert report.recipe["learning_rate"].value == 0.01 and report.verdict == "No fault found."
+    assert report.recipe["learning_rate"].value == 0.01 and report.outcome == "healthy"
 
 
 def test_after_its_tries_it_stops_with_sound_weights(tmp_path):

@@ -54,8 +54,8 @@ def test_each_tracker_tells_the_states_story(written, kind):
         assert report.run[name].values == pytest.approx(
             state[name].values, rel=1e-6 if kind == "tensorboard" else 1e-15
         )
-    assert (report.verdict, report.progress.status, report.progress.planned_steps) == (
-        "No fault found.",
+    assert (report.outcome, report.progress.status, report.progress.planned_steps) == (
+        "healthy",
         "finished",
         60,
     )

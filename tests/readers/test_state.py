@@ -98,7 +98,7 @@ def test_odd_values_and_rows():
 def test_an_empty_history_is_a_run_with_nothing_to_judge():
     report = explain({"log_history": [], "max_steps": 3, "global_step": 3})
     assert (report.run.records, report.findings) == (0, ())
-    assert "too little" in report.verdict
+    assert report.outcome == "unclear"
 
 
 def test_rows_that_all_have_step_zero_are_numbered():

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from runlore.rules import RULES
+from runlore.rules import ANY_OUTCOME, RULES
 
 from logs import after, alarms, closed, descent, dpo_state, explain, grpo_state, make_state, noisy, ppo_state
 from rule_cases import CASES, LOSS, NOTES, evaluated, supervised, u_shape
@@ -35,7 +35,7 @@ def test_documents_itself(rule):
     page = rule.page
     assert all([page.summary, page.signature, page.causes, page.fix, page.harmless])
     assert all(f"`{option}`" in page.signature for option in rule.options)
-    assert set(rule.explains) <= RULES.keys()
+    assert set(rule.explains) <= {*RULES, *ANY_OUTCOME}
 
 
 @pytest.mark.parametrize(
@@ -67,6 +67,7 @@ def test_effects_fold_under_the_earliest_cause():
     )
     assert [(finding.rule, finding.caused_by) for finding in report.findings] == [
         ("divergence", None),
+        ("eval-regression", "divergence"),
         ("nan-shown-as-zero-loss", "divergence"),
         ("eval-loss-nan", "divergence"),
         ("best-checkpoint-lost", "divergence"),
@@ -98,14 +99,6 @@ def test_a_missing_input_names_the_key_to_log():
 
 def test_a_rising_grpo_loss_is_explained_not_alarmed():
     assert "its rise is normal" in " ".join(explain(grpo_state()).story)
-
-
-@pytest.mark.parametrize(
-    ("fields", "spelling"),
-    [({}, "`warmup_ratio=0.05`"), ({"best_global_step": None}, "Use `warmup_steps=0.05`.")],
-)
-def test_advice_is_spelt_for_the_release(fields, spelling):
-    assert spelling in explain(CASES["warmup-too-long"][0] | fields).findings[0].advice
 
 
 def test_options_and_ignore_change_the_outcome():
@@ -152,7 +145,8 @@ def test_an_easy_evaluation_set_is_no_sign_of_a_scaled_loss():
 
 
 def test_a_short_log_is_not_cleared_outright():
-    assert "too few for" in explain(make_state(until=12)).verdict
+    report = explain(make_state(until=8))
+    assert report.outcome == "unclear" and "log the training loss more often" in report.verdict
 
 
 def test_a_preference_log_without_its_rewards_is_not_checked():

@@ -26,7 +26,7 @@ def test_a_tiny_preset_learns_and_its_log_gives_its_recipe(kind, tmp_path):
     result = train(
         kind, tmp_path, "--preset", "tiny", settings={"recipe.max_steps": 30, "recipe.warmup_steps": 4}
     )
-    assert result.stdout.startswith("Held-out ") and "No fault found." in result.stdout
+    assert result.stdout.startswith("Held-out ") and "Healthy: " in result.stdout
     assert "'loss':" not in result.stdout
     assert rows(tmp_path).keys() == rows(tmp_path, "grad_norm").keys() == set(range(1, 31))
     assert rows(tmp_path, "eval_loss")[30] < 0.9 * rows(tmp_path, "eval_loss")[0]

@@ -59,6 +59,7 @@ class Comparison:
             return fields | {
                 "objective": report.objective,
                 "status": report.progress.status,
+                "outcome": report.outcome,
                 "last_step": report.progress.last_step,
                 "findings": entry.faults,
                 "notes": [finding.rule for finding in report.notes],

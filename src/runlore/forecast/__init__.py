@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from runlore.forecast.model import Features, predict
+from runlore.forecast.priors import Priors
 from runlore.recover import Facts
 from runlore.report import Finding, Forecast
+from runlore.roles import Signal
+from runlore.rules import RULES
 from runlore.series import Series
 from runlore.stats import Floats, bin_means, mean, noise, spread_indices, tail
-from runlore.words import percent
+from runlore.words import number, percent
 
 _FEWEST_ROWS = 5
 _BINS = 32
 # The opening rows follow no law that the rest does.
 _OPENING_SHARE = 0.08
-# Deviations to each end of the interval. Errors have heavy tails, and surprises are mostly downward.
-_BELOW, _ABOVE = 2.4, 1.8
 _GUESSED_RATES_DOUBT = 1.3
 _WORTHWHILE_GAIN = 0.01
 
@@ -26,12 +28,37 @@ class Declined(Exception):
     """No forecast is made. The message says why."""
 
 
-def forecast_loss(facts: Facts, findings: Sequence[Finding]) -> Forecast:
-    loss, planned = _usable_loss(facts, findings)
+@dataclass(frozen=True)
+class Problem:
+    """A loss curve as the model takes it."""
+
+    features: Features
+    logs: Floats
+    bins_in_target: float
     # The model works on logarithms, so a loss that reaches below zero is lifted clear of it.
+    lift: float
+    rates_are_guessed: bool
+
+
+def forecast_loss(facts: Facts, findings: Sequence[Finding]) -> Forecast:
+    if facts.progress.status in ("finished", "stopped-early"):
+        raise Declined("the run is over")
+    if facts.is_reinforcement:
+        raise Declined("the loss of reinforcement learning does not measure progress")
+    if broken := [finding.rule for finding in findings if _spoils_forecast(finding)]:
+        raise Declined(f"the run is broken ({broken[0]})")
+    value, low, high = solve(pose(facts), Priors())
+    return Forecast(facts.loss.name, value, low, high, *_verdict(facts, findings, value, high))
+
+
+def pose(facts: Facts) -> Problem:
+    loss, planned = facts.loss.between(1), facts.progress.planned_steps
+    if not planned:
+        raise Declined("the log does not give the planned length")
+    if len(loss) < _FEWEST_ROWS or loss.steps[-1] == loss.steps[-4]:
+        raise Declined(f"it takes {_FEWEST_ROWS} logged losses")
     lift = max(float(np.ptp(loss.values)), 1e-6) - float(loss.values.min()) if loss.values.min() < 0 else 0.0
-    clock = _Clock(facts, loss, planned)
-    middles = loss.steps.astype(float) - loss.interval / 2
+    clock, middles = _Clock(facts, loss, planned), loss.steps.astype(float) - loss.interval / 2
     first = min(int(middles.searchsorted(clock.step_of(_OPENING_SHARE))), len(loss) - 4)
     logs = np.log(bin_means(loss.values[first:] + lift, _BINS))
     seen = clock.features(middles[first:][spread_indices(len(loss) - first, 200 * _BINS)])
@@ -39,38 +66,32 @@ def forecast_loss(facts: Facts, findings: Sequence[Finding]) -> Forecast:
     features = Features(
         *(np.append(bin_means(past, _BINS), future.mean()) for past, future in zip(seen, target, strict=True))
     )
+    bins_in_target = 0.1 * planned * len(logs) / float(loss.steps[-1] - middles[first])
+    return Problem(features, logs, bins_in_target, lift, clock.guessed)
+
+
+def solve(problem: Problem, priors: Priors) -> tuple[float, float, float]:
+    """The forecast, and the ends of its interval."""
     try:
-        centre, doubt = predict(
-            features, logs, 0.1 * planned * len(logs) / float(loss.steps[-1] - middles[first])
-        )
+        ends = predict(problem.features, problem.logs, problem.bins_in_target, priors)
     except np.linalg.LinAlgError:
-        centre = doubt = math.nan
-    doubt *= _GUESSED_RATES_DOUBT if clock.guessed else 1
-    if not abs(centre) + _BELOW * doubt < 500:
+        ends = np.full(3, np.nan)
+    ends = ends[0] + (ends - ends[0]) * (_GUESSED_RATES_DOUBT if problem.rates_are_guessed else 1)
+    if not np.abs(ends).max() < 500:
         raise Declined("the loss is too erratic to extrapolate")
-    now = float(np.log(mean(np.exp(tail(logs, 0.1)))))
     # However wide the doubt, a sound run does not end far above where it is now.
-    ceiling = max(now, centre) + _ABOVE * math.hypot(2 * noise(logs), 0.2 * doubt)
-    ends = centre, centre - _BELOW * doubt, min(centre + _ABOVE * doubt, ceiling)
-    value, low, high = (math.exp(end) - lift for end in ends)
-    worth, verdict = _verdict(facts, findings, math.exp(now) - lift, value, high, planned)
-    return Forecast("loss", value, low, high, worth, verdict)
+    now = max(float(np.log(mean(np.exp(tail(problem.logs, 0.1))))), ends[0])
+    ends[2] = min(ends[2], now + math.hypot(3.6 * noise(problem.logs), 0.2 * (ends[2] - ends[0])))
+    value, low, high = (np.exp(ends) - problem.lift).tolist()
+    return value, low, high
 
 
-def _usable_loss(facts: Facts, findings: Sequence[Finding]) -> tuple[Series, int]:
-    loss, planned = facts.run.signal("loss").finite, facts.progress.planned_steps
-    loss = loss if loss.values.all() and loss.steps.all() else loss[(loss.values != 0) & (loss.steps > 0)]
-    if facts.progress.status in ("finished", "stopped-early"):
-        raise Declined("the run is over")
-    if not planned:
-        raise Declined("the log does not give the planned length")
-    if facts.is_reinforcement:
-        raise Declined("the loss of reinforcement learning does not measure progress")
-    if broken := [f.rule for f in findings if f.severity == "error" and f.rule != "run-ended-early"]:
-        raise Declined(f"the run is broken ({broken[0]})")
-    if len(loss) < _FEWEST_ROWS or loss.steps[-1] == loss.steps[-4]:
-        raise Declined(f"it takes {_FEWEST_ROWS} logged losses")
-    return loss, planned
+def _spoils_forecast(finding: Finding) -> bool:
+    """The model is one of sound training, which a fault of the evaluation or of the job leaves sound."""
+    rule = RULES[finding.rule]
+    is_of_evaluation = rule.name == "overfitting" or rule.name.startswith("eval-loss")
+    is_grave = finding.severity == "error" or (finding.reaches("warning") and bool(rule.shows))
+    return is_grave and not (rule.afterwards or is_of_evaluation)
 
 
 class _Clock:
@@ -117,20 +138,29 @@ class _Clock:
         ]
 
 
-def _verdict(
-    facts: Facts, findings: Sequence[Finding], now: float, value: float, high: float, planned: int
-) -> tuple[bool, str]:
-    gain, left = (now - value) / max(abs(now), 1e-12), percent(1 - facts.run.last_step / planned)
+def _verdict(facts: Facts, findings: Sequence[Finding], value: float, high: float) -> tuple[bool, str]:
+    """Held-out data has the first word. The present level is the one that the story quotes."""
+    now, held_out = facts.trend(facts.loss).latest.value, [facts.score, *facts.eval_losses[:1]]
+    gain = (now - value) / max(abs(now), 1e-12)
     if any(finding.rule == "overfitting" and finding.reaches("warning") for finding in findings):
         return False, "Going on is not worth it: held-out loss is already rising."
-    if gain < _WORTHWHILE_GAIN:
+    since = int(0.65 * facts.run.last_step)
+    judged = [
+        one for one in held_out if min(len(one.finite.between(since)), len(one.finite.between(0, since))) > 1
+    ]
+    if judged and all(_late_gain(facts, signal, since) < 1.5 * _WORTHWHILE_GAIN for signal in judged):
         return (
             False,
-            "Going on is hardly worth it: "
-            f"the last {left} of the run should gain under {percent(_WORTHWHILE_GAIN)}.",
+            f"Going on may not be worth it: {judged[0].name} has gained little since {facts.at(since)}.",
         )
-    return (
-        True,
-        f"Going on is {'' if high < now else 'probably '}worth it: "
-        f"that is {percent(gain)} below the present level.",
-    )
+    if gain < _WORTHWHILE_GAIN:
+        return False, f"That is little or no gain on the present {number(now)}."
+    below = f"That is {percent(gain)} below the present {number(now)}"
+    if high < now:
+        return True, f"{below}, so the training loss has more to gain."
+    return gain > 5 * _WORTHWHILE_GAIN, f"{below}, though the interval allows for no gain."
+
+
+def _late_gain(facts: Facts, signal: Signal, since: int) -> float:
+    heights, rows = facts.trend(signal).curve.heights, len(signal.finite.between(0, since))
+    return float(heights[:rows].min() - heights.min())

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -150,6 +150,9 @@ class Duty:
     def judge_row(self, logs: Mapping[str, Any]) -> Order | None:
         """A logged row is judged only where the steps themselves cannot be measured."""
         row = as_row({**logs, "step": self._state.global_step})
+        # The operations counted so far tell a small model, whose usual learning rate is higher.
+        monitor = self.referee.monitor
+        monitor.state = replace(monitor.state, stated={"total_flos": self._state.total_flos})
         if trains(row) and self.probe:
             self.probe.row_was_logged()
         elif trains(row) and self._is_leader:

@@ -7,25 +7,15 @@ from statistics import median
 
 import numpy as np
 
+from runlore.diagnose import examine
 from runlore.live.history import History, Row
 from runlore.readers.columns import Columns
-from runlore.recover import recover
 from runlore.report import Finding
-from runlore.rules import NAN_RULE, RULES, check
+from runlore.rules import NAN_RULE, RULES
 from runlore.run import Given, Source, State
 
-# Rules whose faults begin at a step. They are run on the latest rows, as soon as one looks odd.
-ABRUPT = frozenset({
-    "all-labels-masked", "completions-hit-cap", "deepspeed-frozen-grad-norm", "divergence",
-    "dpo-reference-mismatch", "dpo-stuck-at-ln2", "fp16-overflow-stall", "kl-explosion",
-    "loss-jump-after-resume", "loss-spike", "lr-reset-after-resume", NAN_RULE,
-    "preference-nan", "reward-collapse", "zero-gradient",
-})  # fmt: skip
-# Rules about how a run ended.
-AFTERWARDS = frozenset({"best-checkpoint-lost", "run-ended-early", "summary-misleading"})
-
-# A pasted excerpt gets the best judgement that it allows, but a live run can wait for a few more rows.
-_FEWEST_ROWS = {"all-labels-masked": 3, "completions-hit-cap": 5, "divergence": 8, "reward-collapse": 20}
+# These run on the latest rows, as soon as one looks odd.
+ABRUPT = frozenset(name for name, rule in RULES.items() if rule.abrupt)
 _CALM_ROWS = 32
 # Rows at the start of a launch that each get a look.
 _CLOSE_ROWS = 8
@@ -81,7 +71,7 @@ class Monitor:
 
     def survey(self, *, final: bool = False) -> None:
         """Run every rule. A slow fault must show twice in a row, since many looks make for chance alarms."""
-        history, live = self.history, RULES.keys() - AFTERWARDS
+        history, live = self.history, [name for name, rule in RULES.items() if not rule.afterwards]
         found = self._check(history.averaged, live)
         if history.stride > 1:
             # Averaged rows lag, and only a slow climb shows better in them.
@@ -130,7 +120,7 @@ class Monitor:
         if not rows:
             return {}
         rules_are_abrupt = rules is ABRUPT
-        rules = [name for name in rules if not too_early_for(name, len(rows))]
+        rules = [name for name in rules if len(rows) >= RULES[name].live_rows]
         rows = sorted([*rows, *self.history.evaluations], key=lambda row: row["step"])
         # Only the plan holds: what the state says of the run's course is from another moment.
         step = int(rows[-1]["step"])
@@ -155,13 +145,8 @@ class Monitor:
             and np.isfinite(run.signal("grad_norm").values[-1:]).all()
         ):
             left_out.add(NAN_RULE)
-        with np.errstate(all="ignore"):
-            findings, _ = check(recover(run), left_out, self.options)
+        _, findings, _ = examine(run, left_out, self.options)
         return {finding.rule: finding for finding in findings if finding.reaches("warning")}
-
-
-def too_early_for(rule: str, rows: int) -> bool:
-    return rows < _FEWEST_ROWS.get(rule, 0)
 
 
 def _ceiling(calm: list[float]) -> float:

@@ -8,15 +8,13 @@ from typing import Literal
 from runlore.live.history import Row
 from runlore.live.monitor import Monitor
 from runlore.report import Finding
-from runlore.rules import NAN_RULE
+from runlore.rules import NAN_RULE, RULES
 from runlore.run import Intervention
 from runlore.words import count, number
 
 Mode = Literal["warn", "stop", "recover"]
 
 RATE_FACTOR = 0.5
-# Faults of the weights, which earlier weights do not have.
-_BLOW_UPS = ("divergence", NAN_RULE, "preference-nan", "reward-collapse")
 # A spike often heals by itself, and a stretch of bad batches ends.
 PATIENCE_STEPS, _PATIENCE_ROWS = 20, 3
 # A rollback need not wait where the loss is far worse than an untrained model's.
@@ -80,7 +78,11 @@ class Referee:
         self._suspected_at = self._suspected_at if self._suspected_rows else step
         self._suspected_rows += 1
         waited = step - self._suspected_at if self._suspected_rows >= _PATIENCE_ROWS else 0
-        if self.mode == "recover" and ruin.rule in _BLOW_UPS and _target(snapshots, good) is not None:
+        if (
+            self.mode == "recover"
+            and RULES[ruin.rule].mended_by_rollback
+            and _target(snapshots, good) is not None
+        ):
             is_plain = ruin.rule != "divergence" or loss > _BEYOND_DOUBT * self.monitor.opening_loss(good)
             if is_plain or is_last or waited >= _STEPS_BEFORE_ROLLBACK:
                 return self._roll_back(step, good, ruin.rule, ruin.message, snapshots, loss)

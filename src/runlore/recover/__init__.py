@@ -1,10 +1,14 @@
 """Works out, from a `Run`, everything that is a matter of fact and not of judgement."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from runlore.detect.frozen import is_rounded
+from runlore.detect.level import Curve
+from runlore.detect.trend import Trend
 from runlore.recover import stated
 from runlore.recover.batches import batch_settings
 from runlore.recover.guarded import as_it_stands, guard_events
@@ -15,11 +19,12 @@ from runlore.recover.release import date_release
 from runlore.recover.resumes import find_resumes
 from runlore.recover.selection import selection_settings
 from runlore.report import Disagreement, Event, Progress, Recipe, Release, Setting
-from runlore.roles import TRAINING_ROLES, is_held_out
+from runlore.roles import TRAINING_ROLES, Signal, is_held_out
 from runlore.run import Run
-from runlore.series import Series
 from runlore.stats import Floats, Ints
 from runlore.words import number
+
+_COSMETIC = re.compile(r"format|xml|tag|struct|think|length", re.I)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,18 +41,61 @@ class Facts:
     events: tuple[Event, ...]
     progress: Progress
     release: Release
+    _trends: dict[Signal, Trend] = field(default_factory=dict)
 
     @property
     def is_reinforcement(self) -> bool:
         return self.objective in REINFORCEMENT
 
     @cached_property
-    def reward_name(self) -> str:
-        return self.run.signal("reward").name
+    def loss(self) -> Signal:
+        """The training loss without NaN, and without the zeros that stand for NaN or for no labels."""
+        loss = self.run.signal("loss")
+        return loss.only(loss.finite if loss.finite.values.all() else loss.finite[loss.finite.values != 0])
 
     @cached_property
-    def eval_loss_names(self) -> list[str]:
-        return [signal.name for signal in self.run.roles.get("eval_loss", ())]
+    def reward(self) -> Signal:
+        return self.run.signal("reward").only(self.run.signal("reward").finite)
+
+    @cached_property
+    def eval_losses(self) -> list[Signal]:
+        """The loss of each held-out set."""
+        return list(map(self._of_training, self.run.roles.get("eval_loss", ())))
+
+    @cached_property
+    def scores(self) -> list[Signal]:
+        """The held-out scores of the task, led by the one that chose the best checkpoint."""
+        chosen = self.recipe.get("metric_for_best_model")
+        scores = [self._of_training(score) for score in self.run.roles.get("score", ()) if len(score.finite)]
+        is_sure = chosen and chosen.certainty != "likely"
+        return sorted(scores, key=lambda score: not (is_sure and chosen and chosen.value == score.name))
+
+    @cached_property
+    def score(self) -> Signal:
+        return self.scores[0] if self.scores else self.run.signal("score")
+
+    def _of_training(self, signal: Signal) -> Signal:
+        """Without a closing evaluation of the reloaded best model, or of another set."""
+        loss = self.run.signal("eval_loss").values
+        is_reloaded = (
+            len(loss) > 2 and loss[-1] in loss[:-2] and loss[-1] != loss[-2] and not is_rounded(loss[-1])
+        )
+        kept = np.diff(signal.steps, prepend=-1) > 0
+        kept[-1] &= not is_reloaded or len(kept) == 1
+        return signal.only(signal[kept])
+
+    def trend(self, signal: Signal) -> Trend:
+        """Of a signal that has a finite row."""
+        if signal not in self._trends:
+            epochs = (self.progress.epochs or 0) * signal.interval / max(self.run.last_step, 1)
+            self._trends[signal] = Trend(Curve(signal, sees_same_data=signal.role == "loss" and epochs > 0.9))
+        return self._trends[signal]
+
+    @cached_property
+    def peak_rate(self) -> float:
+        """0 where it is unknown."""
+        logged = self.run.signal("learning_rate").finite.values
+        return float(self.setting("learning_rate") or (logged.max(initial=0) if self.from_start else 0))
 
     @cached_property
     def main_metric(self) -> str | None:
@@ -56,8 +104,21 @@ class Facts:
         return signal.name if signal else None
 
     @cached_property
-    def components(self) -> dict[str, Series]:
-        return reward_components(self.run) if self.is_reinforcement else {}
+    def components(self) -> dict[str, Signal]:
+        """The finite rows of each reward function, under its name."""
+        parts = list(reward_components(self.run).items())[:50] if self.is_reinforcement else []
+        return {n: Signal(s.finite.steps, s.finite.values, n, "reward") for n, s in parts if len(s.finite)}
+
+    @cached_property
+    def tasks(self) -> dict[str, Signal]:
+        """The reward functions that pay for the answer, rather than for its form."""
+        return {name: part for name, part in self.components.items() if not _COSMETIC.search(name)}
+
+    @cached_property
+    def length(self) -> int | None:
+        """The planned steps. TRL's PPO loop has counted those in another unit, and so finished in fewer."""
+        planned, last = self.run.state.max_steps, self.run.last_step
+        return last if planned and self.progress.status == "finished" and last < 0.9 * planned else planned
 
     @cached_property
     def resumes(self) -> list[int]:
@@ -90,6 +151,9 @@ class Facts:
 def recover(run: Run) -> Facts:
     objective, from_start = objective_of(run), starts_at_beginning(run)
     run = as_it_stands(run)
+    if "total_flos" in run.state.fields and any("total_flos" not in summary for summary in run.summaries):
+        # An evaluation of the training set logs a train_loss and speeds too, but never this count.
+        run = replace(run, summaries=tuple(summary for summary in run.summaries if "total_flos" in summary))
     rates, plan = recover_rates(run, from_start), _plan(run)
     if not plan and (steps := _steps_of_stated_epochs(run, rates)):
         plan = {"max_steps": Setting(steps, "likely", "the schedule's length, and the stated epochs'")}
@@ -184,7 +248,7 @@ def _skip_events(run: Run, rates: RateHistory) -> list[Event]:
 
 def _precision(skips: list[Event]) -> Recipe:
     if skips:
-        return {"fp16": Setting(True, "likely", "only fp16 skips steps")}
+        return {"fp16": Setting(True, "likely", "steps were skipped, most often by its loss scaler")}
     return {}
 
 

@@ -49,7 +49,9 @@ def _clues(run: Run, rates: RateHistory) -> Iterator[tuple[int, str]]:
             yield _checkpoint_between(run, *series.span(row, row + 1)), why
     for change in rates.changes:
         save = run.state.save_steps
-        if not save or change.afresh or change.step % save < run.signal("learning_rate").interval + 1:
+        is_saved = save and change.step % save <= run.signal("learning_rate").interval
+        # A schedule that starts afresh again and again was built to.
+        if (len(rates.changes) == 1) if change.afresh else is_saved:
             yield change.step, "the learning rate leaves its curve there"
     if start := _start_by_speed(run):
         yield start, "the closing speed counts only the steps after there"

@@ -11,7 +11,7 @@ from runlore.report import Finding, Report
 from runlore.series import NO_SERIES
 from runlore.words import number, printable
 
-_COLOURS = {"error": "#d1441e", "warning": "#b87700", "note": "#3283c0", None: "#12896a"}
+_COLOURS = {"error": "#d1441e", "warning": "#b87700", "note": "#3283c0", "good": "#12896a"}
 _WIDTH, _HEIGHT, _LEFT = 640, 130, 52
 _CELL = 'style="text-align:left;padding:1px 14px 1px 0"'
 
@@ -28,7 +28,7 @@ def report_html(report: Report) -> str:
         "".join(f"<td {_CELL}>{as_html(text)}</td>" for text in row)
         for row in parts.recipe_rows(report, False)
     ]
-    headline = f"font-size:1.25em;font-weight:600;color:{_COLOURS[report.severity]}"
+    headline = f"font-size:1.25em;font-weight:600;color:{_COLOURS[report.tone]}"
     blocks = [
         f'<p style="{headline}">{as_html(report.verdict)}</p>',
         f"<p>{as_html(' '.join(report.story))}</p>",

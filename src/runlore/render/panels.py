@@ -10,7 +10,7 @@ import numpy as np
 from runlore.errors import RunloreError
 from runlore.recover.objective import REINFORCEMENT, reward_components
 from runlore.report import Finding, Report
-from runlore.roles import is_held_out
+from runlore.roles import is_held_out, usual_key
 from runlore.rules import RULES
 from runlore.series import Series
 from runlore.words import suggestion
@@ -207,7 +207,7 @@ def marks(report: Report) -> list[tuple[str, int]]:
 
 def evidence_panel(finding: Finding, panels: Sequence[Panel]) -> int:
     """The place of the chart that shows a finding best."""
-    needs = [name for need in RULES[finding.rule].needs for name in need.split("|")]
+    needs = [usual_key(name) for need in RULES[finding.rule].needs for name in need.split("|")]
     for name in (finding.evidence.get("metric"), *needs):
         for place, panel in enumerate(panels):
             if name in panel.metrics:

@@ -1,6 +1,7 @@
 """A rule's page, for `runlore rules NAME` and for docs/rules, from the rule's own source."""
 
-from runlore.rules import EVERY_OBJECTIVE, Rule
+from runlore.roles import usual_key
+from runlore.rules import ANY_OUTCOME, EVERY_OBJECTIVE, Rule
 from runlore.words import listing
 
 _UNSEEN = (
@@ -15,8 +16,11 @@ def applies_to(rule: Rule) -> str:
 
 def sections(rule: Rule) -> list[tuple[str, list[str]]]:
     page = rule.page
-    needs = [" or ".join(f"`{name}`" for name in need.split("|")) for need in rule.needs]
+    needs = [" or ".join(f"`{usual_key(name)}`" for name in need.split("|")) for need in rule.needs]
     scope = f"Objectives: {applies_to(rule)}." + (f" Needs {'; '.join(needs)}." if needs else "")
+    outcomes = [name for name in rule.explains if name in ANY_OUTCOME]
+    effects = sorted({*rule.explains} - {*outcomes})
+    effects += [f"any finding that the run {listing(outcomes, last='or')}"] * bool(outcomes)
     found = [
         ("", [page.summary]),
         ("In the log", [page.signature]),
@@ -25,7 +29,7 @@ def sections(rule: Rule) -> list[tuple[str, list[str]]]:
         ("Looks alike, but is harmless", [page.harmless]),
         ("Scope", [scope]),
         ("Options", [f"`{name}` = {value:g}" for name, value in rule.options.items()]),
-        ("Can explain", [listing(sorted(rule.explains), 50) + "."] * bool(rule.explains)),
+        ("Can explain", [listing(effects, 50) + "."] * bool(effects)),
         ("Evidence", [] if rule.seen else [_UNSEEN]),
     ]
     return [(heading, items) for heading, items in found if items]

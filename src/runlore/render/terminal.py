@@ -40,11 +40,14 @@ class Screen:
 def report_text(report: Report, screen: Screen, *, verbose: bool = False) -> str:
     path = "standard input" if report.run.source.path == "-" else report.run.source.path
     blocks = [
-        [screen.paint(printable(path), "dim"), *screen.styled(report.verdict, report.severity or "good")],
-        screen.wrap(" ".join(report.story)),
+        [screen.paint(printable(path), "dim"), *screen.styled(report.verdict, report.tone)],
+        screen.wrap(" ".join(sentence for sentence in report.story if sentence not in report.normal)),
         [printable(line) for line in parts.charts(report, screen.width, screen.unicode)],
         _recipe(report, screen, verbose),
         _findings(report, screen),
+        screen.section(
+            "Looks wrong, is normal", [line for text in report.normal for line in screen.wrap(text, "  - ")]
+        ),
         [line for note in parts.footnotes(report, verbose) for line in screen.styled(note, "dim")],
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)

@@ -1,83 +1,77 @@
 """The rules, and the way they are run."""
 
 from collections.abc import Collection, Mapping
+from importlib import import_module
 
 from runlore.errors import RunloreError
 from runlore.recover import Facts
 from runlore.report import Finding, NotChecked
-from runlore.rules import (
-    data_order,
-    ending,
-    evaluation,
-    gradients,
-    loss_curve,
-    loss_jumps,
-    loss_level,
-    numerics,
-    policy,
-    preference,
-    resources,
-    reward,
-    schedule,
-)
-from runlore.rules._base import EVERY_OBJECTIVE, Rule, Unchecked
+from runlore.rules._base import ANY_OUTCOME, BROKE, EVERY_OBJECTIVE, WORSE, Rule, Unchecked
 from runlore.rules._fold import fold
 from runlore.rules._guarded import with_live_findings
 from runlore.words import suggestion
 
-__all__ = ["EVERY_OBJECTIVE", "NAN_RULE", "RULES", "Rule", "check", "rule_named", "voids_loss"]
+__all__ = [
+    "ANY_OUTCOME", "BROKE", "EVERY_OBJECTIVE", "NAN_RULE", "RULES", "WORSE", "Rule", "check", "rule_named",
+    "voids_loss",
+]  # fmt: skip
 
 # Where two findings could each explain the other, the one listed first leads.
-_ORDER = (
-    numerics.deepspeed_frozen_grad_norm,
-    numerics.fp16_overflow_stall,
-    numerics.nan_shown_as_zero_loss,
-    numerics.all_labels_masked,
-    preference.dpo_stuck_at_ln2,
-    numerics.zero_gradient,
-    schedule.schedule_length_mismatch,
-    schedule.warmup_too_long,
-    schedule.lr_never_decays,
-    schedule.lr_reset_after_resume,
-    loss_jumps.loss_jump_after_resume,
-    data_order.unshuffled_data,
-    loss_curve.divergence,
-    loss_jumps.loss_spike,
-    gradients.grad_norm_spike,
-    loss_level.uniform_output,
-    loss_level.constant_prediction,
-    loss_curve.not_learning,
-    loss_level.loss_scaled_by_accumulation,
-    loss_level.initial_loss_too_high,
-    loss_level.label_leakage,
-    evaluation.overfitting,
-    data_order.epoch_staircase,
-    evaluation.eval_loss_nan,
-    evaluation.eval_loss_missing,
-    evaluation.eval_frozen,
-    evaluation.best_checkpoint_lost,
-    preference.dpo_reference_mismatch,
-    preference.dpo_saturated,
-    preference.dpo_chosen_falling,
-    preference.preference_nan,
-    preference.kto_unstable,
-    policy.sampler_mismatch,
-    policy.ppo_negative_kl,
-    policy.kl_explosion,
-    reward.reward_collapse,
-    reward.reward_hacking,
-    policy.completions_hit_cap,
-    policy.entropy_collapse,
-    reward.grpo_zero_reward_variance,
-    reward.reward_component_dead,
-    reward.reward_flat,
-    resources.memory_growth,
-    resources.slowdown,
-    ending.run_ended_early,
-    ending.summary_misleading,
+_MODULES = (
+    "numerics.deepspeed_frozen_grad_norm",
+    "numerics.fp16_overflow_stall",
+    "schedule.learning_rate_unusual",
+    "data.all_labels_masked",
+    "outcome.nan_shown_as_zero_loss",
+    "preference.dpo_stuck_at_ln2",
+    "numerics.zero_gradient",
+    "schedule.schedule_length_mismatch",
+    "schedule.warmup_too_long",
+    "schedule.lr_never_decays",
+    "schedule.lr_reset_after_resume",
+    "numerics.loss_jump_after_resume",
+    "data.unshuffled_data",
+    "outcome.divergence",
+    "numerics.loss_spike",
+    "numerics.grad_norm_spike",
+    "numerics.uniform_output",
+    "evaluation.constant_prediction",
+    "numerics.loss_scaled_by_accumulation",
+    "data.initial_loss_too_high",
+    "outcome.not_learning",
+    "data.label_leakage",
+    "outcome.train_eval_gap",
+    "outcome.overfitting",
+    "outcome.eval_regression",
+    "data.epoch_staircase",
+    "preference.preference_nan",
+    "outcome.non_finite_values",
+    "outcome.eval_loss_nan",
+    "evaluation.eval_loss_missing",
+    "evaluation.eval_frozen",
+    "evaluation.best_checkpoint_lost",
+    "preference.dpo_reference_mismatch",
+    "preference.dpo_saturated",
+    "preference.dpo_chosen_falling",
+    "preference.kto_unstable",
+    "policy.sampler_mismatch",
+    "policy.ppo_negative_kl",
+    "policy.kl_explosion",
+    "outcome.reward_collapse",
+    "policy.reward_hacking",
+    "policy.completions_hit_cap",
+    "policy.entropy_collapse",
+    "policy.grpo_zero_reward_variance",
+    "policy.reward_component_dead",
+    "outcome.reward_flat",
+    "resources.memory_growth",
+    "resources.slowdown",
+    "resources.run_ended_early",
+    "resources.summary_misleading",
 )
-RULES = {rule.name: rule for rule in _ORDER}
-NAN_RULE = numerics.nan_shown_as_zero_loss.name
+_FOUND = (getattr(import_module(f"{__name__}.{path}"), path.partition(".")[2]) for path in _MODULES)
+RULES: dict[str, Rule] = {rule.name: rule for rule in _FOUND}
+NAN_RULE = "nan-shown-as-zero-loss"
 
 
 def rule_named(name: str) -> Rule:
@@ -109,5 +103,4 @@ def check(
 
 def voids_loss(finding: Finding) -> bool:
     """Whether a logged loss of 0.0 is no loss at all after this."""
-    deaths = (NAN_RULE, numerics.all_labels_masked.name, numerics.deepspeed_frozen_grad_norm.name)
-    return finding.rule in deaths and finding.severity == "error"
+    return finding.rule in RULES and RULES[finding.rule].shows == BROKE and finding.severity == "error"

@@ -1,22 +1,28 @@
-"""What a rule is. Its name, options, default advice and doc page all come from one function."""
+"""What a rule is. Its name, options, causes and doc page all come from one function."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from textwrap import dedent
+from typing import Any
 
 from runlore.recover import Facts
 from runlore.recover.objective import PREFERENCE, REINFORCEMENT
-from runlore.report import Finding
+from runlore.report import RECOVER, Action, Do, Finding, Scale, Set, Severity, Span
+from runlore.roles import usual_key
+
+__all__ = ["RECOVER", "REINFORCEMENT", "Do", "Facts", "Scale", "Set"]
 
 SUPERVISED = ("supervised",)
 # The objectives whose loss should fall.
 DESCENDING = (*SUPERVISED, "distillation", *PREFERENCE)
 GROUPED = ("grpo", "rloo")
 EVERY_OBJECTIVE = (*DESCENDING, *REINFORCEMENT)
+# What can happen to a run.
+BROKE, WORSE, STUCK = ANY_OUTCOME = ("broke", "got worse", "did not learn")
 
-Check = Callable[..., Iterator[Finding]]
+Findings = Iterator[Finding]
 
 
 class Unchecked(Exception):
@@ -34,14 +40,26 @@ class Page:
 
 @dataclass(frozen=True)
 class Rule:
-    check: Check
-    objectives: tuple[str, ...]
-    # Metrics that must be logged. "a|b" is either.
-    needs: tuple[str, ...]
-    # Rules whose findings are effects of this one's, when they begin no earlier.
-    explains: tuple[str, ...]
+    check: Callable[..., Findings]
+    objectives: Sequence[str]
     # Whether its thresholds were checked on a real log that has the fault.
     seen: bool
+    # Roles or keys that must be logged. "a|b" is either.
+    needs: Sequence[str] = ()
+    # The outcome that its findings are a form of, if any.
+    shows: str = ""
+    # Outcomes, and other rules, whose findings are effects of this one's when they begin no earlier.
+    explains: Sequence[str] = ()
+    # Its fault begins at a step, so a guard runs it as soon as a row looks odd.
+    abrupt: bool = False
+    # It is about how a run ended, so a guard never runs it.
+    afterwards: bool = False
+    # A paste gets the best judgement that it allows, but a live run can wait for this many rows.
+    live_rows: int = 0
+    # The fault is in the weights, so earlier weights do not have it.
+    mended_by_rollback: bool = False
+    # The last good checkpoint is the result to keep, rather than a place to restart from.
+    keeps: bool = False
 
     @property
     def name(self) -> str:
@@ -65,19 +83,54 @@ class Rule:
     def run(self, facts: Facts, options: Mapping[str, float]) -> list[Finding]:
         """This rule's findings. Raises `Unchecked` where its input is missing."""
         for need in self.needs:
-            if not any(name in facts.run for name in need.split("|")):
-                raise Unchecked(f"no {need.split('|')[0]}")
-        return [self._complete(finding) for finding in self.check(facts, **options)]
+            if not any(name in facts.run.roles or name in facts.run for name in need.split("|")):
+                raise Unchecked(f"no {usual_key(need.split('|')[0])}")
+        return [self.completed(finding) for finding in self.check(facts, **options)]
 
-    def _complete(self, finding: Finding) -> Finding:
-        causes = finding.causes or (self.page.causes if finding.reaches("warning") else ())
-        return replace(finding, rule=self.name, advice=finding.advice or self.page.fix, causes=causes)
+    def completed(self, finding: Finding) -> Finding:
+        causes = self._ranked(finding.holds) if finding.reaches("warning") else ()
+        return replace(
+            finding, rule=self.name, causes=causes, actions=finding.actions or (Do(self.page.fix),)
+        )
+
+    def _ranked(self, holds: Sequence[bool | None]) -> tuple[str, ...]:
+        """The causes that the log bears out; or else those that it does not deny, as guesses."""
+        tested = list(zip(self.page.causes, holds or [None] * len(self.page.causes), strict=True))
+        if shown := [cause.replace(". If so, ", ". The log fits this: ") for cause, fits in tested if fits]:
+            return tuple(shown)
+        if len(tested) == 1:
+            return self.page.causes
+        possible = [cause for cause, fits in tested if fits is None]
+        lead = "The log does not show the cause."
+        return (f"{lead} Candidates: {possible[0]}", *possible[1:]) if possible else (lead,)
 
 
-def rule(
-    objectives: Sequence[str], *, needs: Sequence[str] = (), explains: Sequence[str] = (), seen: bool
-) -> Callable[[Check], Rule]:
-    return lambda check: Rule(check, tuple(objectives), tuple(needs), tuple(explains), seen)
+def rule(objectives: Sequence[str], **traits: Any) -> Callable[[Callable[..., Findings]], Rule]:
+    return lambda check: Rule(check, objectives, **traits)
+
+
+def found(
+    severity: Severity,
+    message: str,
+    /,
+    *actions: Action,
+    spans: Sequence[Span] = (),
+    holds: Sequence[bool | None] = (),
+    good_until: int | None = None,
+    doubt: bool = False,
+    **evidence: Any,
+) -> Finding:
+    """`holds` answers each cause's "If so", with None where the log cannot. No action means the Fix."""
+    return Finding(
+        severity,
+        message,
+        spans=tuple(spans),
+        evidence=evidence,
+        last_good_step=good_until,
+        actions=actions,
+        holds=tuple(holds),
+        casts_doubt=doubt,
+    )
 
 
 def require_rows(rows: int, least: int, of: str) -> None:

@@ -16,7 +16,8 @@ def fold(findings: list[Finding], rules: Mapping[str, Rule], slack: int) -> list
         if effect.caused_by == cause.rule:
             return True
         in_time = not effect.spans or _onset(cause) <= _onset(effect) + slack
-        return cause.reaches("warning") and effect.rule in rules[cause.rule].explains and in_time
+        can = not {effect.rule, rules[effect.rule].shows}.isdisjoint(rules[cause.rule].explains)
+        return cause.reaches("warning") and cause is not effect and can and in_time
 
     def outranks(cause: Finding, effect: Finding) -> bool:
         # Where each could explain the other, the rule listed first is the more specific.

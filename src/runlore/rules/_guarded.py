@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from runlore.recover import Facts
 from runlore.report import SEVERITIES, Finding
-from runlore.rules._base import Rule
+from runlore.rules._base import Do, Rule, found
 from runlore.run import Intervention
 
 
@@ -14,7 +14,7 @@ def with_live_findings(
 ) -> list[Finding]:
     seen = [item for item in facts.run.interventions if item.rule in rules and item.rule not in ignore]
     for stop in (item for item in seen if item.action == "stop"):
-        findings = [_stopped(facts, stop, rules[stop.rule])] + [
+        findings = [rules[stop.rule].completed(_stopped(facts, stop))] + [
             replace(finding, caused_by=stop.rule) if finding.rule == "run-ended-early" else finding
             for finding in findings
             if finding.rule != stop.rule
@@ -22,44 +22,37 @@ def with_live_findings(
     undone = [item for item in seen if item.action == "rollback"]
     for item in (*undone, *(item for item in seen if item.action == "warning")):
         was_mended = item.action == "warning" and any(i.first_step <= item.step <= i.step for i in undone)
-        live = _undone(facts, item) if item.action == "rollback" else _seen(facts, item, rules[item.rule])
+        live = rules[item.rule].completed((_undone if item.action == "rollback" else _seen)(facts, item))
         is_shown = any(finding.rule == item.rule and finding.reaches(live.severity) for finding in findings)
         if not is_shown and (live.reaches("warning") or not was_mended):
             findings = [live, *(finding for finding in findings if finding.rule != item.rule)]
     return findings
 
 
-def _stopped(facts: Facts, stop: Intervention, rule: Rule) -> Finding:
-    return Finding(
+def _stopped(facts: Facts, stop: Intervention) -> Finding:
+    return found(
         "error",
         f"The guard ended the run at {facts.at(stop.step)}. {stop.text}",
-        rule.page.fix,
-        ((stop.first_step, stop.step),),
-        {"guard": stop.action},
-        rule.page.causes,
-        last_good_step=stop.step if stop.first_step == stop.step else stop.first_step - 1,
-        rule=rule.name,
+        spans=[(stop.first_step, stop.step)],
+        good_until=stop.step if stop.first_step == stop.step else stop.first_step - 1,
+        guard=stop.action,
     )
 
 
 def _undone(facts: Facts, item: Intervention) -> Finding:
     message = f"Undone by the guard at {facts.at(item.step)}. {item.text}"
-    advice = "Nothing, unless it keeps coming back."
-    return Finding(
-        "note", message, advice, ((item.first_step, item.step),), {"guard": item.action}, rule=item.rule
-    )
+    advice = Do("Nothing, unless it keeps coming back.")
+    return found("note", message, advice, spans=[(item.first_step, item.step)], guard=item.action)
 
 
-def _seen(facts: Facts, item: Intervention, rule: Rule) -> Finding:
+def _seen(facts: Facts, item: Intervention) -> Finding:
     severity = next(known for known in SEVERITIES if known == item.severity)
-    stands, is_ruin = severity != "note", severity == "error"
-    return Finding(
+    stands = severity != "note"
+    return found(
         severity,
         f"Seen by the guard at {facts.at(item.step)}, though the logged rows do not show it. {item.text}",
-        rule.page.fix if stands else "Look at those steps, unless the run has recovered.",
-        ((item.first_step, facts.run.last_step if stands else item.step),),
-        {"guard": item.action},
-        rule.page.causes if stands else (),
-        last_good_step=max(item.first_step - 1, 0) if is_ruin else None,
-        rule=item.rule,
+        *([] if stands else [Do("Look at those steps, unless the run has recovered.")]),
+        spans=[(item.first_step, facts.run.last_step if stands else item.step)],
+        good_until=max(item.first_step - 1, 0) if severity == "error" else None,
+        guard=item.action,
     )

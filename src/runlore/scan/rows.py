@@ -142,6 +142,7 @@ def _row(report: Report) -> Row:
         "format": run.source.format,
         "objective": report.objective,
         "status": progress.status,
+        "outcome": report.outcome,
         "verdict": report.verdict,
         "severity": report.severity,
         "findings": [finding.rule for finding in report.faults],

@@ -19,7 +19,7 @@ _TEXT, _WHOLE, _REAL, _NAMES = pa.string(), pa.int64(), pa.float64(), pa.list_(p
 _SCHEMA = pa.schema(
     {
         "path": _TEXT, "run": _WHOLE, "name": _TEXT, "log": _TEXT, "format": _TEXT,
-        "objective": _TEXT, "status": _TEXT, "verdict": _TEXT, "severity": _TEXT,
+        "objective": _TEXT, "status": _TEXT, "outcome": _TEXT, "verdict": _TEXT, "severity": _TEXT,
         "findings": _NAMES, "causes": _NAMES, "notes": _NAMES,
         "last_step": _WHOLE, "planned_steps": _WHOLE, "epochs": _REAL, "steps_per_second": _REAL,
         "wasted_steps": _WHOLE, "wasted_seconds": _REAL, "checkpoint_to_keep": _WHOLE,

@@ -1,19 +1,19 @@
-"""How the loss or reward moved, and what looks alarming in it but is not."""
+"""How the loss, the reward and the evaluations moved. Each trend word comes from a detector."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from runlore.detect.level import Level
+from runlore.outcomes import best_row
 from runlore.recover import Facts
 from runlore.report import Finding
-from runlore.roles import direction_of
+from runlore.roles import Signal
 from runlore.rules import voids_loss
-from runlore.series import Series
 from runlore.stats import (
     bin_means,
     bin_starts,
     final_stretch,
-    head,
     mean,
     median,
     noise,
@@ -21,92 +21,96 @@ from runlore.stats import (
     tail,
     true_spans,
 )
-from runlore.words import count, listing, number
+from runlore.words import number
 
 _BINS = 40
-_GRPO_LOSS_FAULTS = ("kl-explosion", "grpo-zero-reward-variance", "zero-gradient")
 _MOST_COMPONENTS = 6
 
 
-def _ends(values: np.ndarray) -> tuple[float, float, float]:
-    """The level at the start and at the end, and the noise in their difference."""
-    scatter, last = noise(values), tail(values, 0.05, 3 if len(values) >= 20 else 1)
-    first = head(values, 0.05)
-    # A start that stands clear of the noise is quoted as it is; averaging would hide a quick descent.
-    if abs(values[0] - mean(first)) > 3 * scatter:
-        first = values[:1]
-    last = last[-1:] if scatter < 0.01 * abs(last[-1]) else last
-    return mean(first), mean(last), scatter * (1 / len(first) + 1 / len(last)) ** 0.5
+def ends(facts: Facts, signal: Signal) -> tuple[Level, Level]:
+    """The levels to quote for a signal's start and end: single rows, unless those are too noisy."""
+    curve = facts.trend(signal).curve
+    if signal.is_held_out:
+        return curve.level(0, 1), curve.level(len(curve) - 1, len(curve))
+    return facts.trend(signal).first, facts.trend(signal).latest
 
 
 def main_metric(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
-    name = facts.main_metric
-    if name is None or name.startswith("eval_"):
-        planned, interval = facts.run.state.max_steps, facts.run.state.logging_steps
-        why = (
-            f": `logging_steps` is {interval:,}, beyond its last step"
-            if interval and planned and interval > facts.run.last_step
-            else ""
+    logged = (facts.is_reinforcement and facts.run.signal("reward")) or facts.run.signal("loss")
+    if not logged:
+        interval = facts.run.state.logging_steps or 0
+        why = f": `logging_steps` is {interval:,}, beyond its last step" * (
+            interval > facts.run.last_step > 0
         )
         yield f"No training loss was logged{why}."
         if facts.run.summaries and "train_loss" in facts.run.summaries[-1]:
             yield f"Its mean over the run was {number(facts.run.summaries[-1]['train_loss'])}."
         return
-    logged, subject = facts.run[name], "The loss" if name == "loss" else "The reward"
-    series = logged.finite
-    if name == "loss" and any(map(voids_loss, findings)):
+    subject, series = f"The {logged.role}", logged.finite
+    if logged.role == "loss" and any(map(voids_loss, findings)):
         series = series[: final_stretch(series.values == 0)]
-    until = (
-        f", and is {number(logged.values[-1])} from then on"
-        if len(series) and series.steps[-1] < logged.steps[-1]
-        else ""
-    )
     if not len(series):
         yield f"{subject} is {number(logged.values[-1])} throughout."
-    elif len(series) == 1:
-        yield f"{subject} is {number(series.values[0])} at {facts.at(series.steps[0])}{until}."
-    else:
-        first, last, error = _ends(series.values)
-        by = f" by {facts.at(series.steps[-1])}" if until else ""
-        if 0.15 * abs(first) < abs(last - first) <= 2 * error:
-            yield (
-                f"{subject} swings between {number(series.values.min())} and "
-                f"{number(series.values.max())}{by}{until}."
-            )
-        elif abs(last - first) <= 2 * error or number(first) == number(last):
-            yield f"{subject} ends near where it began, at about {number(last)}{by}{until}."
-        else:
-            yield (
-                f"{subject} {'falls' if last < first else 'rises'} from {number(first)} to "
-                f"{number(last)}{by}{until}."
-            )
-            if all(finding.rule != "epoch-staircase" for finding in findings):
-                yield from _second_wind(facts, series, 1 if last < first else -1)
-
-
-def _second_wind(facts: Facts, series: Series, sign: int) -> Iterator[str]:
-    """A plateau, and then a second descent (or, for a reward, ascent)."""
-    if len(series) < _BINS or (sign < 0) != facts.is_reinforcement:
         return
+    is_cut = series.steps[-1] < logged.steps[-1]
+    until = f", and after {facts.at(series.steps[-1])} it is {number(logged.values[-1])}" * bool(is_cut)
+    if len(series) == 1:
+        yield f"{subject} is {number(series.values[0])} at {facts.at(series.steps[0])}{until}."
+        return
+    signal = next(
+        (s for s in (facts.loss, facts.reward) if s.name == logged.name and len(s) == len(series)),
+        logged.only(series),
+    )
+    yield f"{subject} {_course(facts, signal)}{until}."
+    if facts.trend(signal).is_better and all(finding.rule != "epoch-staircase" for finding in findings):
+        yield from _second_wind(facts, signal)
+
+
+def _course(facts: Facts, signal: Signal) -> str:
+    trend, values = facts.trend(signal), signal.values
+    first, last = ends(facts, signal)
+    start, end = _quoted(first, "first"), _quoted(last, "last")
+    moves, back = np.diff(values), trend.setback
+    went_back = back.size > 0.2 and back.score > 5
+    if not moves.any():
+        return f"is {number(values[0])} in every row"
+    if went_back and back.gain > 0.2 and trend.was_better:
+        down, up = ("falls", "climbs") if signal.direction < 0 else ("rises", "falls")
+        return f"{down} from {start} to about {number(back.best.value)}, then {up} to {end}"
+    is_monotone = (moves >= 0).all() or (moves <= 0).all()
+    is_better = signal.direction * (last.value - first.value) > 0
+    if number(first.value) != number(last.value) and (
+        is_monotone or (trend.is_better if is_better else went_back)
+    ):
+        return f"{'falls' if last.value < first.value else 'rises'} from {start} to {end}"
+    if np.ptp(values) < 0.1 * abs(mean(values)):
+        return f"stays between {number(values.min(), 4)} and {number(values.max(), 4)}"
+    return f"goes from {start} to {end}, with rows between {number(values.min())} and {number(values.max())}"
+
+
+def _quoted(level: Level, side: str) -> str:
+    return number(level.value) + f" (mean of the {side} {level.rows:,} rows)" * (level.rows > 1)
+
+
+def _second_wind(facts: Facts, series: Signal) -> Iterator[str]:
+    """A plateau, and then a second descent (or, for a reward, ascent)."""
+    if len(series) < _BINS:
+        return
+    sign = -series.direction
     levels, steps = sign * bin_means(series.values, _BINS), series.steps[bin_starts(len(series), _BINS)]
     gains = levels[:-2] - levels[2:]
     for first, last in true_spans(np.abs(gains) < 0.3 * gains[_BINS // 5 :].max()):
         level, later = levels[last + 1], levels[last + 1] - levels[-1]
         epoch = float(facts.epochs_at(steps[last + 2 : last + 3])[0])
         # A plateau that ends with its epoch is a step of the usual staircase.
-        flat = abs(levels[first] - level) < 0.4 * later and not (
+        is_flat = abs(levels[first] - level) < 0.4 * later and not (
             epoch > 0.8 and min(epoch % 1, -epoch % 1) < 0.15
         )
-        if (
-            last - first >= 4
-            and last < len(gains) - 3
-            and flat
-            and later > max(0.2 * (levels[0] - levels[-1]), 10 * noise(levels), 0.1 * abs(level))
-        ):
+        is_large = later > max(0.2 * (levels[0] - levels[-1]), 10 * noise(levels), 0.1 * abs(level))
+        if last - first >= 4 and last < len(gains) - 3 and is_flat and is_large:
             yield (
                 f"It lingers near {number(sign * median(levels[first : last + 2]), 2)} from about "
-                f"{facts.at(_round(steps[first]))} to "
-                f"{_round(steps[last + 2]):,}, "
+                f"{facts.at(_round(steps[first]))} to {_round(steps[last + 2]):,}, "
                 f"then {'climbs' if sign < 0 else 'descends'} {'again' if first else 'at last'}."
             )
             return
@@ -117,106 +121,62 @@ def _round(step: int) -> int:
 
 
 def held_out(facts: Facts) -> Iterator[str]:
-    chosen = facts.recipe.get("metric_for_best_model")
-    names = dict.fromkeys(
-        [
-            *(["eval_reward"] if facts.is_reinforcement else facts.eval_loss_names[:1]),
-            *([chosen.value] if chosen else []),
-        ]
-    )
-    for name in names:
-        series, sign = facts.run[name].finite, direction_of(name)
-        if not len(series):
+    for signal in (*facts.eval_losses[: not facts.is_reinforcement], *facts.scores[:1]):
+        if not len(rows := signal.finite):
             continue
-        row = int((sign * series.values).argmax()) if sign else len(series) - 1
-        best, last = number(series.values[row]), number(series.values[-1])
-        if len(series) == 1:
-            yield f"{name} is {last} at {facts.at(series.steps[0])}."
-        elif not np.ptp(series.values):
-            yield f"{name} is {last} at every evaluation."
-        elif best == last:
-            yield f"{name} goes from {number(series.values[0])} to {last}{', its best' if sign else ''}."
+        row, picked = best_row(signal), rows.values[[0, best_row(signal), -1]].tolist()
+        # As many digits as it takes for different values to read differently.
+        digits = next((d for d in (3, 4, 5) if len({number(v, d) for v in picked}) == len(set(picked))), 6)
+        first, best, last = (number(value, digits) for value in picked)
+        if len(rows) == 1:
+            yield f"{signal.name} is {last} at {facts.at(rows.steps[0])}."
+        elif not np.ptp(rows.values):
+            yield (
+                f"{signal.name} is {last} at every "
+                f"evaluation{' that gave a number' * (len(rows) < len(signal))}."
+            )
+        elif row and best == last:
+            yield f"{signal.name} goes from {first} to {last}, its best."
         else:
-            yield f"{name} is best at {facts.at(series.steps[row])}, {best}, and ends at {last}."
+            where = (
+                f"starts at {first}, is best at {facts.at(rows.steps[row])}"
+                if row
+                else "is best at its first evaluation"
+            )
+            yield f"{signal.name} {where}, {best}, and ends at {last}."
 
 
 def components(facts: Facts) -> Iterator[str]:
-    parts = {name: series.finite for name, series in facts.components.items() if len(series.finite) >= 10}
+    parts = [part for part in facts.components.values() if len(part) >= 10]
     if len(parts) > 1:
-        clauses = [
-            f"{name} {_component_course(facts, series)}"
-            for name, series in list(parts.items())[:_MOST_COMPONENTS]
-        ]
+        clauses = [f"{part.name} {_component_course(facts, part)}" for part in parts[:_MOST_COMPONENTS]]
         more = f"; and {len(parts) - len(clauses)} more" if len(parts) > len(clauses) else ""
         yield f"Of its parts, {'; '.join(clauses)}{more}."
 
 
-def _component_course(facts: Facts, series: Series) -> str:
-    values = series.values
+def _component_course(facts: Facts, part: Signal) -> str:
+    values, trend = part.values, facts.trend(part)
+    first, last, ceiling = trend.start.value, trend.end.value, values.max()
     if not np.ptp(values):
         return f"is always {number(values[0])}"
-    first, last, error = _ends(values)
-    last = median(tail(values, 0.15, 3)) if len(values) > 30 else last
-    if abs(last - first) <= max(2.5 * error, 0.02 * abs(last)):
-        return f"stays near {number(mean(values), 2)}"
-    if last < first:
-        return f"falls from {number(first, 2)} to {number(last, 2)}"
-    smooth, ceiling = (
-        running_median(values, max(3, len(values) // 30) if noise(values) > 0.05 * (last - first) else 3),
-        values.max(),
-    )
+    if not trend.is_better:
+        fall = trend.setback
+        is_worse = fall.score > 4 and fall.size > 0.05
+        return (
+            f"falls from about {number(fall.best.value, 2)} to {number(last, 2)}"
+            if is_worse
+            else f"averages {number(mean(values), 2)}"
+        )
+
+    def reaches(level: float, window: int) -> int:
+        return int((running_median(values, max(3, window)) >= level - 0.1 * (level - first)).argmax())
+
     # Its maximum is not logged, but a value that many rows reach and none passes is one.
-    if mean(tail(values, 0.3) == ceiling) > 0.3 and last >= ceiling - 0.02 * (ceiling - first):
-        step = series.steps[(smooth >= ceiling - 0.1 * (ceiling - first)).argmax()]
-        return f"saturates at {number(ceiling, 2)} by {facts.at(step)}"
-    row = int((running_median(values, max(3, len(values) // 10)) >= last - 0.1 * (last - first)).argmax())
-    if row < 0.7 * len(values):
+    if mean(tail(values, 0.3) == ceiling) > 0.3 and last >= ceiling - 0.05 * (ceiling - first):
+        return f"saturates at {number(ceiling, 2)} by {facts.at(part.steps[reaches(ceiling, 3)])}"
+    if (row := reaches(last, len(values) // 10)) < 0.7 * len(values):
         return (
             f"rises from {number(first, 2)} and stalls near {number(mean(values[row:]), 2)} from "
-            f"{facts.at(_round(series.steps[row]))}"
+            f"{facts.at(_round(part.steps[row]))}"
         )
-    return f"rises from {number(first, 2)} to {number(last, 2)}"
-
-
-def reassurances(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
-    if any(finding.severity == "error" for finding in findings):
-        return
-    run, loss = facts.run, facts.run["loss"].finite.values
-    if facts.objective == "grpo" and len(loss) and not any(f.rule in _GRPO_LOSS_FAULTS for f in findings):
-        beta = facts.recipe.get("beta")
-        if beta and beta.value and beta.certainty != "estimate":
-            yield f"Its loss is only {beta.value:g} x kl, so its rise is normal: judge by the reward."
-        else:
-            yield "A GRPO loss near zero, negative or rising is normal: judge by the reward."
-    if facts.objective == "supervised" and (period := _sawtooth_period(run["loss"].finite)):
-        yield (
-            f"The loss repeats a pattern every {count(period, run.unit)}, "
-            "as batches grouped by length or a fixed data order do."
-        )
-    norm = run["grad_norm"]
-    if (
-        (odd := len(norm) - len(norm.finite))
-        and not facts.rates.skips
-        and all(f.rule != "fp16-overflow-stall" for f in findings)
-    ):
-        steps = listing([f"{step:,}" for step in norm.steps[~np.isfinite(norm.values)][:100].tolist()], 3)
-        yield (
-            f"grad_norm is not finite at {run.unit}{'s' * (odd > 1)} {steps}; "
-            "beside a sane loss that is usually fp16 skipping a step."
-        )
-    mean_loss = run.summaries[-1].get("train_loss", 0) if run.summaries else 0
-    if len(loss) > 1 and not facts.is_reinforcement and mean_loss > 1.3 * mean(tail(loss, 0.05)) > 0:
-        yield f"The summary's train_loss, {number(mean_loss)}, is the mean of the whole run."
-
-
-def _sawtooth_period(loss: Series) -> int | None:
-    changes = np.diff(loss.values[-400:])
-    changes = changes - mean(changes)
-    if len(changes) < 12 or not (power := float((changes**2).sum())):
-        return None
-    for lag in range(3, min(len(changes) // 3, 60) + 1):
-        if float((changes[lag:] * changes[:-lag]).sum()) / power * len(changes) / (len(changes) - lag) > 0.75:
-            # A smooth curve resembles itself at every lag.
-            turning = mean(changes[1:] * changes[:-1] < 0) > 1.5 / lag
-            return lag * loss.interval if turning else None
-    return None
+    return f"rises from about {number(first, 2)} to {number(last, 2)}"

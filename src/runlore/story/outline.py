@@ -89,15 +89,15 @@ def schedule(facts: Facts) -> Iterator[str]:
             if facts.progress.status in ("unfinished", "unknown")
             else "never left warmup, and reached"
         )
-        yield f"Its rate {state} {number(logged[-1])}."
+        yield f"Its learning rate {state} {number(logged[-1])}."
     elif rates.changes:
         yield f"Its schedule changes after step {listing([f'{change.step:,}' for change in rates.changes])}."
     elif rates.schedule and len(logged) > 1:
         yield _schedule_sentence(rates.schedule, facts)
     elif rates.shape and facts.run.has_steps:
-        yield f"No known schedule gives its rates: the rate {rates.shape}."
+        yield f"No known schedule gives its learning rate, which {rates.shape}."
     elif rates.shape:
-        yield f"The rate {rates.shape}."
+        yield f"The learning rate {rates.shape}."
 
 
 def _schedule_sentence(found: Schedule, facts: Facts) -> str:
@@ -109,27 +109,34 @@ def _schedule_sentence(found: Schedule, facts: Facts) -> str:
     )
     start = f"warms up to {peak} over {count(warmup, 'step')}" if warmup else f"starts at {peak}"
     if found.kind in ("constant", "WarmupLR"):
-        return f"Its rate{hedge} {start} and stays there." if warmup else f"Its rate is constant at {peak}."
+        return (
+            f"Its learning rate{hedge} {start} and stays there."
+            if warmup
+            else f"Its learning rate is constant at {peak}."
+        )
     floor = f" to {number(found.lowest)}" if found.lowest > 0.001 * found.peak else ""
     return (
-        f"Its rate{hedge} {start}{',' if warmup else ''} {'then' if warmup else 'and'} follows "
+        f"Its learning rate{hedge} {start}{',' if warmup else ''} {'then' if warmup else 'and'} follows "
         f"{_DECAYS.get(found.kind, 'a cosine')}{floor}."
     )
 
 
 def interruptions(facts: Facts) -> Iterator[str]:
     resumes = [event for event in facts.events if event.kind == "resume"]
+    # Only a log that goes back in steps shows a resume. Any other clue has other explanations.
+    was = "was" if all(event.step in facts.run.restarts for event in resumes) else "was probably"
     if len(resumes) == 1:
-        yield f"It was resumed from {facts.at(resumes[0].step)}: {resumes[0].why}."
+        yield f"It {was} resumed from {facts.at(resumes[0].step)}: {resumes[0].why}."
     elif resumes:
-        yield f"It was resumed from {facts.run.unit}s {listing([f'{event.step:,}' for event in resumes])}."
+        yield f"It {was} resumed from {facts.run.unit}s {listing([f'{event.step:,}' for event in resumes])}."
     skips = [event for event in facts.events if event.kind == "skipped-step"]
     if skipped := sum(event.count for event in skips):
         few = skipped <= 30 + facts.run.last_step // 500
         places = listing([f"{event.step:,}" for event in skips], 3)
         yield (
             f"{count(skipped, 'optimiser step')} {'was' if skipped == 1 else 'were'} skipped (seen at "
-            f"step{'s' * (len(skips) > 1)} {places})" + (", which is normal under fp16." if few else ".")
+            f"step{'s' * (len(skips) > 1)} {places})"
+            + (", which is normal under mixed precision." if few else ".")
         )
 
 
@@ -145,7 +152,7 @@ def guarding(facts: Facts) -> Iterator[str]:
     deeds = {
         "skip": f"skipped {count(sum(item.steps for item in done('skip')), 'bad step')}",
         "rollback": f"went back to earlier weights {where('rollback')}",
-        "lower-rate": f"lowered the rate to {number(share)} of its schedule",
+        "lower-rate": f"lowered the learning rate to {number(share)} of its schedule",
         "new-level": f"took a higher loss for harder data {where('new-level')}",
         "stop": f"ended the run {where('stop')}",
     }

@@ -4,17 +4,25 @@ from collections.abc import Sequence
 
 from runlore.recover import Facts
 from runlore.report import Finding, Salvage
+from runlore.rules import RULES
 from runlore.words import duration, percent
 
 
 def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
+    # An evaluation bounds the onset of a fault less closely than the cause that it follows from.
     spoilt = [
-        (f.last_good_step, f.rule) for f in findings if f.reaches("warning") and f.last_good_step is not None
+        (RULES[f.rule].keeps and bool(f.caused_by), f.last_good_step, f.rule)
+        for f in findings
+        if f.reaches("warning") and f.last_good_step is not None
     ]
     last = facts.run.last_step
     if not spoilt or not facts.run.has_steps or not last:
         return None
-    good, rule = min(spoilt)
+    _, good, rule = min(spoilt)
+    # A checkpoint from within the spike that led to the fault is no good either.
+    cause = next(finding.caused_by for finding in findings if finding.rule == rule)
+    spans = [span for f in findings if f.rule == cause and RULES[cause].shows for span in f.spans]
+    good = max((first - 1 for first, _ in spans if 0 < first <= good), default=good)
     share = max(0.0, 1 - good / last)
     speed = facts.progress.steps_per_second
     time = f" (about {duration((last - good) / speed)})" if speed and last > good else ""
@@ -25,14 +33,8 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
     best = facts.run.state.best_checkpoint_step
     saved = known if known is not None else [*([best] if best else []), *_on_save_grid(facts, good)]
     checkpoint = max((step for step in saved if step <= good), default=None)
-    if rule == "overfitting" and saved and facts.eval_loss_names:
-        # Past the best evaluation a model is worse, not broken, so a later checkpoint may be the best there
-        # is.
-        held_out = facts.run[facts.eval_loss_names[0]].finite
-        scored = {step: values[0] for step in saved if len(values := held_out.between(step, step).values)}
-        checkpoint = min(scored, key=scored.__getitem__, default=checkpoint)
     confirmed = checkpoint is not None and (known is not None or checkpoint == best)
-    verb = "Keep" if rule in ("overfitting", "schedule-length-mismatch") else "Restart from"
+    verb = "Keep" if RULES[rule].keeps else "Restart from"
     if checkpoint is not None:
         advice = f"{verb} checkpoint-{checkpoint}" + (
             "." if confirmed else ", which by `save_steps` was saved, if it is still there."

@@ -9,10 +9,10 @@ from itertools import pairwise
 from runlore.config import Config
 from runlore.diagnose import explain
 from runlore.errors import RunloreError
-from runlore.live.monitor import too_early_for
 from runlore.live.referee import PATIENCE_STEPS
 from runlore.readers import naming, read_path
 from runlore.report import Finding, Report
+from runlore.rules import RULES, WORSE
 from runlore.watch.tails import Tails
 from runlore.words import duration
 
@@ -111,7 +111,7 @@ class Watcher:
         rows = len(run[report.main_metric or "loss"])
         for finding in report.findings if self.is_over else map(_with_patience, report.findings):
             told = self.findings.get(finding.rule)
-            if (self.is_over or not too_early_for(finding.rule, rows)) and not (
+            if (self.is_over or rows >= RULES[finding.rule].live_rows) and not (
                 told and told.reaches(finding.severity)
             ):
                 self.findings[finding.rule] = finding
@@ -148,7 +148,8 @@ class Watcher:
 
 def _with_patience(finding: Finding) -> Finding:
     """A jump often heals, so it is only a warning until it has lasted as long as the guard waits."""
-    may_heal = finding.rule in ("divergence", "reward-collapse") and finding.severity == "error"
+    rule = RULES[finding.rule]
+    may_heal = rule.mended_by_rollback and rule.shows == WORSE and finding.severity == "error"
     is_young = may_heal and finding.spans[-1][1] - finding.spans[-1][0] < PATIENCE_STEPS
     return replace(finding, severity="warning") if is_young else finding
 

@@ -13,6 +13,8 @@ from runlore.roles import is_held_out, is_training_row, role_of, words
 # One level of nesting is allowed for a metric that is itself a dict.
 _DICT = re.compile(r"""\{\s*['"][^{}]*(?:\{[^{}]*\}[^{}]*){0,50}\}""")
 _NESTED = re.compile(r"\{[^{}]*\}|(?<=:) ?\[[^\[\]]*\]")
+# A metric library gives each score in a dict of its own.
+_ONE_SCORE = re.compile(r"""\{['"]\w{1,40}['"]: ([^{},]{1,60})\}""")
 _PAIR = re.compile(r"""(['"])([^'"]{1,200})\1\s*:\s*('[^']*'|"[^"]*"|[\w.]{1,30}\([^()]*\)|[^,'"]*)""")
 _WRAPPED = re.compile(r"[\w.]+\(\s*([^,()]+)")
 _RANK = re.compile(
@@ -47,7 +49,7 @@ def dict_rows(text: str) -> list[Row]:
     rows = []
     for found in _DICT.finditer(text):
         # A terminal wraps a long line anywhere, even inside a number.
-        body = _NESTED.sub("", found[0][1:-1]).replace("\n", "")
+        body = _NESTED.sub("", _ONE_SCORE.sub(r"\1", found[0][1:-1])).replace("\n", "")
         row = Row({}, *found.span())
         for _, name, cell in _PAIR.findall(body):
             _add_cell(row, name, cell.strip())

@@ -62,8 +62,9 @@ def recover_rates(run: Run, from_start: bool) -> RateHistory:
         return RateHistory()
     rates = readings[0]
     if len(rates) > 1 and not np.diff(rates.values).any():
-        fit = Fit(Schedule("constant", float(rates.values[0])), 0, (), 0, 0) if from_start else None
-        return RateHistory(settings.from_constant(rates, run, from_start), fit)
+        recipe = settings.from_constant(rates, run, from_start)
+        fit = Fit(Schedule("constant", float(rates.values[0])), 0, (), 0, 0)
+        return RateHistory(recipe, fit if "lr_scheduler_type" in recipe else None)
     for explain in (_as_ramp, _as_schedule, _as_reactive, _as_pieces) if run.has_steps else ():
         for reading in readings:
             if history := explain(reading, run):

@@ -31,7 +31,7 @@ def find_ramp(rates: Observed) -> Ramp | None:
         return None
     last, slack = rising.values[-1], rising.slack[-1]
     steepest = (np.diff(rising.values) / np.diff(rising.steps)).max()
-    counts = [*(rising.steps[-1] - offset for offset in rates.offsets), round(last / steepest)]
+    counts = [*(rising.steps[-1] - offset for offset in rates.offsets), round(min(last / steepest, 1e18))]
     for updates in (updates for updates in counts if updates > 0):
         low, high = np.array([last - slack]) / updates, np.array([last + slack]) / updates
         slope = tidy(roundest(low, high)[0][0]) if rates.rounded else last / updates

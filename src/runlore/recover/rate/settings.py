@@ -53,12 +53,20 @@ def _warmup_why(proof: Proof) -> str:
     if proof.starts_at_peak:
         return "step 1 runs at the peak"
     if not proof.rising:
-        unseen = f"unseen: rows start at step {proof.rates.steps[0]:,.0f}"
-        return "from the cosine's bend" if proof.warmup_in_bend else unseen
+        return "from the cosine's bend" if proof.warmup_in_bend else _no_rising_row(proof.rates)
     why = f"{count(proof.rising, 'rate')} show{'s' * (proof.rising == 1)} it"
     if planned and warmup in warmups_from_ratios(planned) and proof.schedule.stride == 1:
         why += f"; {100 * warmup / planned:.2g}% of the run"
     return why
+
+
+def _no_rising_row(rates: Observed) -> str:
+    first = rates.steps[rates.values > 0][0]
+    return (
+        f"it is at its peak by step {first:.0f}"
+        if first <= 2
+        else f"unseen: no row has a rate before step {first:,.0f}"
+    )
 
 
 def from_constant(rates: Observed, run: Run, from_start: bool) -> Recipe:
@@ -70,14 +78,18 @@ def from_constant(rates: Observed, run: Run, from_start: bool) -> Recipe:
                 value, "estimate", f"the rate in all {count(rows, 'row')} of this excerpt"
             )
         }
+    if len(norm := run.signal("grad_norm")) and not len(norm.finite):
+        # A scheduler stands still while every step is skipped, whatever its type.
+        return {
+            "learning_rate": Setting(value, "estimate", "the rate in every row, where steps may be skipped")
+        }
     exact = run.source.format == "trainer_state" and rates.reaches_end and rows > 2
     recipe = {
         "lr_scheduler_type": Setting("constant", _sure(exact), f"all {rows:,} logged rates are equal"),
         "learning_rate": Setting(value, _sure(exact), "the level that the rate holds"),
     }
     if run.has_steps:
-        why = f"unseen: rows start at step {rates.steps[0]:,.0f}"
-        recipe["warmup_steps"] = Setting(0, "likely", why)
+        recipe["warmup_steps"] = Setting(0, "likely", _no_rising_row(rates))
     return recipe
 
 

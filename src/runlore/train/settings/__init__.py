@@ -11,7 +11,7 @@ from runlore.diagnose import explain
 from runlore.errors import RunloreError
 from runlore.train.settings.kinds import SCHEMAS
 from runlore.train.settings.layers import Layer, merge, read_layer, setting_layer, with_absolute_paths
-from runlore.train.settings.like import Say, recipe_like, usable
+from runlore.train.settings.like import Say, layer_like, usable
 from runlore.train.settings.presets import TINY
 from runlore.train.settings.schema import CONFIG_VERSION, Config
 from runlore.words import listing, shorten, suggestion
@@ -46,7 +46,7 @@ def resolve(request: Request, say: Say) -> Config:
     if request.like:
         report = explain(request.like)
         _check_objective(report.objective, request.kind, request.like)
-        layers.append({"recipe": recipe_like(report, fields, say, fix=request.fix)})
+        layers.append(layer_like(report, fields, say, fix=request.fix))
     elif request.fix:
         raise RunloreError("--fix applies the advice for a log, so it needs --like LOG")
     layers += [{"model": {"name": request.model}}] if request.model else []

@@ -6,7 +6,7 @@ from typing import Any
 from runlore.recover.release import RETIRED_OPTIMISERS
 from runlore.render.parts import value_text
 from runlore.report import Report
-from runlore.train.settings.layers import merge
+from runlore.train.settings.layers import Layer, merge
 from runlore.words import listing
 
 Say = Callable[[str], None]
@@ -39,7 +39,7 @@ def usable(recipe: dict[str, Any], fields: Collection[str], say: Say) -> dict[st
     return {name: value for name, value in recipe.items() if name not in foreign}
 
 
-def recipe_like(report: Report, fields: Collection[str], say: Say, *, fix: bool) -> dict[str, Any]:
+def layer_like(report: Report, fields: Collection[str], say: Say, *, fix: bool) -> Layer:
     recipe = usable({name: setting.value for name, setting in report.recipe.items()}, fields, say)
     if recipe.get("schedule_steps") == recipe.get("max_steps"):
         recipe.pop("schedule_steps", None)
@@ -48,25 +48,29 @@ def recipe_like(report: Report, fields: Collection[str], say: Say, *, fix: bool)
     if "max_steps" in recipe:
         recipe.pop("num_train_epochs", None)
     _tell_taken(report, recipe, say)
-    for finding in report.findings:
-        if not finding.reaches("warning") or finding.caused_by:
-            continue
+    layer: Layer = {"recipe": recipe}
+    for finding in (fault for fault in report.faults if not fault.caused_by):
         changes = {name: value for name, value in finding.changes.items() if name in fields}
-        changes = {name: value for name, value in changes.items() if recipe.get(name) != value}
-        if fix and changes:
-            edits = [
-                f"{name} {value_text(recipe.get(name, 'unset'))} -> {value_text(value)}"
-                for name, value in changes.items()
-            ]
+        edits = [
+            f"{name} {value_text(recipe.get(name, 'unset'))} -> {value_text(v)}"
+            for name, v in changes.items()
+        ]
+        edits += [f"guard.mode -> {finding.guard}"] * bool(finding.guard)
+        if fix and edits:
             say(f"Fix for {finding.rule}: {listing(edits, 20)}. {finding.message}")
-            recipe = merge(recipe, changes)
-        elif fix:
-            say(f"No setting here fixes {finding.rule}. {finding.advice}")
-        elif changes:
-            say(f"This repeats the log's {finding.rule}; --fix would change {listing(list(changes))}.")
+            layer = merge(
+                layer, {"recipe": changes} | ({"guard": {"mode": finding.guard}} if finding.guard else {})
+            )
+        elif edits:
+            say(
+                f"This repeats the log's {finding.rule}; --fix would change "
+                f"{listing([edit.split()[0] for edit in edits])}."
+            )
+        if fix and (not edits or len(changes) < len(finding.changes)):
+            say(f"No setting here fixes {'all of ' * bool(edits)}{finding.rule}. {finding.advice}")
     if fix and not report.faults:
         say("Nothing to fix: the log has no warning or error.")
-    return recipe
+    return layer
 
 
 def _tell_taken(report: Report, recipe: dict[str, Any], say: Say) -> None:

@@ -1,0 +1,168 @@
+"""What happened to a run, whatever the cause: did it learn, did it get worse?
+
+Signals rank: a held-out score, a held-out loss, the reward, the training loss.
+"""
+
+import math
+
+import numpy as np
+
+from runlore.detect.trend import Setback
+from runlore.recover import Facts
+from runlore.roles import Signal
+from runlore.stats import mean, tail
+
+# The gains, as shares of a signal's size, that show learning, and good learning.
+_LEAST_GAIN, _LEAST_HELD_OUT_GAIN, _GOOD_GAIN, _GOOD_SCORE_GAIN = 0.04, 0.015, 0.3, 0.1
+# A score that falls by this share of its scale has collapsed.
+COLLAPSE = 0.15
+
+
+def improves(facts: Facts, signal: Signal, first: float = 0, last: float = math.inf) -> bool:
+    """Whether it gets better, beyond its noise, between these steps."""
+    rows = signal.finite.between(first, last)
+    return (
+        len(rows) > 1
+        and facts.trend(signal if len(rows) == len(signal.finite) else signal.only(rows)).is_better
+    )
+
+
+def gain(facts: Facts, signal: Signal) -> float:
+    """From start to end, as a share of its size; 0 unless that is beyond its noise."""
+    return facts.trend(signal).start.height - facts.trend(signal).end.height if improves(facts, signal) else 0
+
+
+def evidence_of_learning(facts: Facts) -> Signal | None:
+    """The highest signal that shows it."""
+    training = [facts.reward] if facts.is_reinforcement else [facts.loss, facts.run.signal("accuracy")]
+    for signal in (facts.score, *facts.eval_losses, *training):
+        if gain(facts, signal) > (_LEAST_HELD_OUT_GAIN if signal.is_held_out else _LEAST_GAIN):
+            return signal
+    return None
+
+
+def learned_well(facts: Facts) -> bool:
+    if facts.is_reinforcement:
+        return gain(facts, facts.reward) > _GOOD_GAIN
+    # A loss that ends above 5 is still poor, unless it is a sum that fell a long way.
+    losses = [signal for signal in (facts.loss, *facts.eval_losses) if len(signal.finite)]
+    has_fallen = any(gain(facts, one) > (_GOOD_GAIN if one.finite.values[-1] < 5 else 1) for one in losses)
+    return (has_fallen or gain(facts, facts.score) > _GOOD_SCORE_GAIN) and not at_chance(facts)
+
+
+def better_above(facts: Facts, since: int = 0) -> Signal | None:
+    """A held-out signal that improves from this step on, and so excuses the training loss."""
+    return next((one for one in (facts.score, *facts.eval_losses) if improves(facts, one, since)), None)
+
+
+def creeping_down(facts: Facts) -> Signal | None:
+    """A held-out loss that is at its best, and on course to gain 1% by the end of the plan."""
+    least = 0.01 * min(1, facts.run.last_step / (facts.progress.planned_steps or 1))
+    rows = ((signal, signal.finite.values) for signal in facts.eval_losses)
+    return next(
+        (one for one, v in rows if len(v) > 1 and v[-1] < min((1 - least) * v[0], 1.001 * v.min())), None
+    )
+
+
+def is_too_soon(facts: Facts) -> bool:
+    """Whether so little has run that slow progress would not show yet."""
+    progress, rows = facts.progress, facts.run[facts.main_metric or ""]
+    if progress.status == "finished" or (progress.epochs or 0) >= 2:
+        return False
+    if progress.planned_steps:
+        return facts.rates.in_warmup or progress.last_step < 0.25 * progress.planned_steps
+    if progress.epochs is not None:
+        return progress.epochs < 0.5
+    return len(rows) < 20 and progress.last_step < 100
+
+
+def best_row(signal: Signal) -> int:
+    """Among its finite rows."""
+    return int((signal.direction * signal.finite.values).argmax())
+
+
+def held_out_setback(facts: Facts, signal: Signal, least: float) -> Setback | None:
+    """Where an evaluation ends worse than its best by that share, and by its noise or by far."""
+    if len(signal.finite) < 2:
+        return None
+    trend = facts.trend(signal)
+    setback, heights = trend.setback, trend.curve.heights
+    if signal.role == "eval_loss" and len(facts.loss):
+        # A loss near zero can triple and mean nothing.
+        least = max(least, math.log1p(0.01 * abs(facts.loss.values[0]) / max(abs(setback.best.value), 1e-12)))
+    is_large = setback.size > max(least, 0) and heights[-1] - heights.min() > least
+    return setback if is_large and (setback.score > 3 or setback.size > 3 * least) else None
+
+
+def is_confirmed(facts: Facts, signal: Signal, setback: Setback) -> bool:
+    """Whether the evaluation before the last was worse than the best too."""
+    return bool(facts.trend(signal).curve.heights[-2] - setback.best.height > min(setback.size / 3, 0.1))
+
+
+def collapsed_score(facts: Facts) -> Setback | None:
+    return held_out_setback(facts, facts.score, COLLAPSE) if facts.score.full_scale else None
+
+
+def score_excuses(facts: Facts, since: int, setback: Setback) -> bool:
+    """Whether the task's score gained enough after that step to outweigh this rise of a held-out loss."""
+    if len(facts.score.finite) < 2:
+        return False
+    score, trend = facts.score.finite, facts.trend(facts.score)
+    then = trend.curve.heights[: max(1, int(score.steps.searchsorted(since, side="right")))].min()
+    left = abs(then + (facts.score.direction > 0)) if facts.score.full_scale else 1
+    return bool(then - trend.end.height > max(0.001, left * setback.size * (0.02 + 0.09 * setback.size)))
+
+
+def fits_closer(facts: Facts, since: int) -> bool:
+    """Whether the model fits its training data, and did so ever better after that step."""
+    loss = facts.loss
+    then, now = loss.between(0, since).values, loss.between(since + 1).values
+    if len(loss) < 2 or not len(now):
+        # With no training loss to deny it, a rise after a fall speaks for itself.
+        return not len(loss) or since > facts.eval_losses[0].steps[0]
+    late = mean(tail(now, 0.2))
+    fell = late < 0.85 * loss.values[0] or gain(facts, loss) > 0.1
+    return fell and late < (mean(tail(then, 0.1)) if len(then) else now[0])
+
+
+def overfits(facts: Facts, signal: Signal) -> bool:
+    """Whether a rise of this held-out loss is overfitting, as opposed to another regression."""
+    since = int(signal.finite.steps[best_row(signal)])
+    is_other = collapsed_score(facts) or at_chance(facts) or never_gained(facts, signal)
+    return fits_closer(facts, since) and not is_other
+
+
+def never_gained(facts: Facts, signal: Signal) -> bool:
+    """Whether it was evaluated before the model had learned anything, and never got better than that."""
+    rows, heights = signal.finite, facts.trend(signal).curve.heights
+    before = facts.loss.between(0, rows.steps[0]).values
+    is_early = rows.steps[0] <= 0.02 * facts.run.last_step and not facts.epochs_at(rows.steps[:1])[0] > 0.5
+    is_untrained = not len(before) or before[-1] > 0.8 * before[0]
+    return bool(facts.from_start and is_early and is_untrained and heights.min() > heights[0] - 0.01)
+
+
+def stopped_at_best(facts: Facts) -> bool:
+    return facts.progress.status == "stopped-early" and facts.run.state.best_metric is not None
+
+
+def accuracy(facts: Facts) -> Signal | None:
+    """The held-out accuracy as a share, without an evaluation from before any training."""
+    for score in facts.scores:
+        if (
+            score.measure in ("accuracy", "acc")
+            and len(rows := score.finite.between(1))
+            and rows.values.min() >= 0
+        ):
+            return Signal(rows.steps, rows.values / (score.full_scale or 1), score.name, "score")
+    return None
+
+
+def at_chance(facts: Facts) -> bool:
+    """Whether accuracy and loss are both those of a guess, and neither moves. One in K is right at ln K."""
+    score, loss = accuracy(facts), facts.loss or next(iter(facts.eval_losses), facts.loss)
+    if not score or len(loss.finite) < 2 or improves(facts, score):
+        return False
+    share, level = mean(tail(score.values, 0.5)), mean(tail(loss.finite.values, 0.3))
+    guess = -float(np.log(share))
+    is_still = level > 0.85 * float(np.sort(loss.finite.values[:5])[-2:].min())
+    return 0 < share < 0.58 and is_still and 0.88 * guess < level < guess * (1.15 + guess / 20)

@@ -1,0 +1,1 @@
+"""What the data, its labels and its order do to the loss."""

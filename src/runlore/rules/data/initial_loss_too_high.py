@@ -1,0 +1,42 @@
+from runlore import outcomes
+from runlore.rules._base import SUPERVISED, Do, Facts, Findings, Unchecked, found, rule
+from runlore.rules._settings import is_new_model
+from runlore.words import number
+
+
+@rule(SUPERVISED, needs=["loss", "token_accuracy"], explains=["not-learning"], seen=False)
+def initial_loss_too_high(facts: Facts, *, min_loss: float = 5) -> Findings:
+    """A language model starts far worse than a pretrained one should.
+
+    Signature: In a log with token accuracy, the first loss is above `min_loss`. It is a warning if the loss
+    is still above half of that a quarter into the plan, and a note if it comes down.
+    Causes:
+    - Labels are shifted twice, or padding counts as labels. If so, few tokens are right at first.
+    - A missing BOS token, the wrong chat template, or new tokens whose embeddings are untrained.
+    Fix: Decode a batch. Pass the input ids as labels, unshifted and with padding at -100, and use the model's
+    own template.
+    Harmless: Training from scratch, which starts at the logarithm of the vocabulary size, with no accuracy.
+    """
+    loss, accuracy = facts.loss, float(facts.run.signal("token_accuracy").values[0])
+    if not facts.from_start or not len(loss):
+        raise Unchecked("the log lacks the start of the run")
+    first, last = float(loss.values[0]), facts.trend(loss).end.value
+    # A first row that averages many steps of a new model has some accuracy already.
+    is_new = first < 12.8 and last < 0.97 * first and (accuracy < (0.03 if loss.steps[0] <= 50 else 0.12))
+    if first > min_loss and not (is_new or (is_new_model(facts) and not (first > 9 and accuracy > 0.05))):
+        stays = last > min_loss / 2 and not outcomes.is_too_soon(facts)
+        yield found(
+            "warning" if stays else "note",
+            f"The loss starts at {number(first)} with token accuracy {number(accuracy, 2)}, where a "
+            f"pretrained model's loss is 0.5 to 3, and ends near {number(last)}.",
+            *(
+                []
+                if last > min_loss / 2
+                else [Do("Nothing, if the model's output is good. If not, decode a batch with its labels.")]
+            ),
+            spans=[loss.span(0, -1 if stays else 0)],
+            holds=[accuracy < 0.15 or None, None],
+            doubt=last > min_loss / 2 or (first > 8 and accuracy < 0.15),
+            first=first,
+            last=last,
+        )

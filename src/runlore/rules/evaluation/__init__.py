@@ -1,0 +1,1 @@
+"""Faults of the evaluation, and those that only it shows."""

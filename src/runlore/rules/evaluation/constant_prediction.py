@@ -1,0 +1,112 @@
+import math
+
+import numpy as np
+
+from runlore import outcomes
+from runlore.detect.frozen import frozen
+from runlore.roles import Signal
+from runlore.rules._base import STUCK, SUPERVISED, Do, Facts, Findings, Scale, Set, found, rule
+from runlore.rules._settings import shorter_warmup, usual_rates
+from runlore.stats import head, mean, median, tail
+from runlore.words import count, number, percent
+
+
+@rule(
+    SUPERVISED,
+    needs=["score"],
+    shows=STUCK,
+    explains=["not-learning", "train-eval-gap", "overfitting", "eval-regression", "best-checkpoint-lost"],
+    seen=True,
+)
+def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings:
+    """The model's answers do not depend on its input.
+
+    Signature: Accuracy and loss stay at those of a guess; or F1 is what one answer for everything gives. Or,
+    over the last `min_evaluations` evaluations, F1 or MCC is 0, or a flat loss goes with a word error rate of
+    1 or with one low accuracy.
+    Causes:
+    - Too high a learning rate. If so, it is well above the usual, or the model was good at first.
+    - Wrong or shuffled labels, or inputs that do not tell the classes apart.
+    - One class is so common that the model always answers it.
+    Fix: Bring `learning_rate` into the usual range, warm up, and check a few labels by eye.
+    Harmless: The first steps, a high accuracy that repeats on a small set, and a word error rate of 1 while a
+    CTC loss still falls.
+    """
+    if not (sign := _sign(facts, max(min_evaluations, 2))):
+        return
+    score, onset, message = sign
+    rows, (_, low, high), rate = score.finite, usual_rates(facts), facts.peak_rate
+    was_good = bool(outcomes.collapsed_score(facts))
+    is_high, is_low = rate > 1.4 * high or was_good, 0 < rate <= low / 4
+    change = (
+        [Set("learning_rate", max(low, high / 4))]
+        if rate > 1.4 * high or is_low
+        else [Scale("learning_rate", 1 / 4)] * was_good
+    )
+    yield found(
+        "note" if outcomes.is_too_soon(facts) and not was_good else "error",
+        message,
+        *change,
+        *(shorter_warmup(facts, facts.progress.planned_steps) if is_high and not facts.warmup_end else []),
+        Do("Check a few labels by eye, and count the examples of each class."),
+        spans=[rows.span(onset if was_good else 0)],
+        holds=[is_high or (None if rate > low or not rate else False), None, None],
+        good_until=int(rows.steps[outcomes.best_row(score)]) if was_good else 0,
+        doubt=True,
+        metric=score.name,
+        value=rows.values[-1],
+        loss=median(facts.loss.between(rows.steps[onset]).values),
+    )
+
+
+def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
+    """The score that shows it, the row from which, and how."""
+    accuracy = outcomes.accuracy(facts)
+    share = float(accuracy.values[-1]) if accuracy else 1.0
+    # With one answer, that class's F1 is 2p / (1 + p). An average divides it by K, or weighs it by p.
+    one_answer = 2 * share / (1 + share) * np.array([share, *(1 / np.arange(1, 21))])
+    for score in facts.scores[:3]:
+        same, scale = frozen(score.finite), score.full_scale or 1
+        value, onset = float(same.values[-1]) / scale, len(score.finite) - len(same)
+        exactly = (
+            f"{score.name} is exactly {number(same.values[-1], 4)} at {count(len(same), 'evaluation')} "
+            f"from {facts.at(same.steps[0])} on"
+        )
+        later = facts.loss.between(same.steps[0] + 1).values
+        is_flat = (
+            len(same) >= least and len(later) > 1 and mean(tail(later, 0.3)) > 0.95 * mean(head(later, 0.3))
+        )
+        if (
+            score.measure == "f1"
+            and 0 < share < 0.97
+            and (np.abs(one_answer - value) < 2e-6).any()
+            and len(same) >= min(2, len(score))
+        ):
+            return (
+                score,
+                onset,
+                f"{exactly}: what one answer for everything gives at an accuracy of {percent(share)}.",
+            )
+        if (
+            value == 0
+            and len(same) >= least
+            and score.measure in ("f1", "matthews", "mcc")
+            and score is facts.scores[0 if not accuracy or facts.scores[0].name != accuracy.name else 1]
+        ):
+            return score, onset, f"{exactly}."
+        is_guess = (
+            accuracy
+            and score.name == accuracy.name
+            and 0 < share <= 0.7
+            and median(later) > -0.93 * math.log(share)
+        )
+        if is_flat and (is_guess or (value == 1 and score.measure in ("wer", "cer"))):
+            return score, onset, f"{exactly}, and the loss stays near {number(median(later))}."
+    if accuracy and outcomes.at_chance(facts):
+        level = percent(mean(tail(accuracy.values, 0.5)))
+        return (
+            accuracy,
+            0,
+            f"{accuracy.name} stays near {level}, and the loss at that of a guess which is right as often.",
+        )
+    return None

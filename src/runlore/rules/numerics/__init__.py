@@ -1,0 +1,1 @@
+"""Faults of arithmetic, of gradients and of the size of the loss."""

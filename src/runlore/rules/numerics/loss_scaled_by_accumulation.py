@@ -1,0 +1,95 @@
+import math
+
+import numpy as np
+
+from runlore.rules._base import DESCENDING, Facts, Findings, Unchecked, found, rule
+from runlore.series import Series
+from runlore.stats import Floats, mean, median
+from runlore.words import count, number
+
+# Real language models lose 3 to 7 nats per wrong token, counting the right ones' share.
+_MOST_LOSS_PER_MISS = 14
+
+
+@rule(DESCENDING, needs=["loss"], explains=["initial-loss-too-high"], seen=True)
+def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Findings:
+    """The loss is summed over accumulated batches instead of averaged.
+
+    Signature: Training loss is a steady `min_ratio` or more times the `eval_loss` beside it (0.7 of that, if
+    the accumulation is 2 or 3); or DPO starts at a multiple of ln 2; or the loss is far too high for its
+    token accuracy. Releases before 4.46 do not have the fault.
+    Causes:
+    - transformers 4.46 or 4.47, which scale some models' losses wrongly.
+    - A model or `compute_loss` that accepts `num_items_in_batch` and ignores it.
+    Fix: Upgrade transformers, and divide a custom loss by `num_items_in_batch`. The model usually still
+    converges, but clipping bites harder.
+    Harmless: A summed loss such as CTC, where `eval_loss` is as large, and the smaller gap that dropout
+    leaves.
+    """
+    loss, steps = facts.loss, facts.recipe.get("gradient_accumulation_steps")
+    if (
+        facts.release.before(4, 46)
+        or not len(loss)
+        or (steps and steps.value == 1 and steps.certainty != "estimate")
+    ):
+        return
+    # An easy set among several has a low loss of its own, so the hardest one is the judge.
+    ratios = min(
+        filter(len, (_ratios(loss, one) for one in facts.eval_losses)), key=median, default=np.empty(0)
+    )
+    accuracy = facts.run.signal("token_accuracy").finite.at(loss.steps)
+    per_miss = (loss.values / np.maximum(1 - accuracy, 0.02))[accuracy > 0.5]
+    factor: float | None = median(ratios)
+    if len(ratios):
+        # The loss cannot be more times too high than the accumulation is.
+        least = min_ratio * (0.7 if steps and steps.value in (2, 3) and len(ratios) > 1 else 1)
+        if median(ratios) < least or ratios.min() <= 0.6 * median(ratios) or median(loss.values) <= 0.1:
+            return
+        sign = (
+            f"Training loss is about {number(median(ratios), 2)} times the held-out loss beside it, at "
+            f"{count(len(ratios), 'evaluation')}"
+        )
+    elif factor := _multiple_of_ln2(facts):
+        sign = (
+            f"The loss starts at {number(loss.values[0], 4)}, {factor} times the 0.693 of an untrained pair"
+        )
+    elif len(per_miss) >= 3 and median(per_miss) > _MOST_LOSS_PER_MISS and median(loss.values) > 2:
+        sign = f"A loss of {number(median(loss.values))} is far too high for its token accuracy"
+    elif not np.isfinite(accuracy).any() and facts.objective != "dpo":
+        raise Unchecked("no eval_loss")
+    else:
+        return
+    known = (
+        f" The accumulation is {'probably ' * (steps.certainty not in ('given', 'exact'))}{steps.value}."
+        if steps
+        else ""
+    )
+    yield found(
+        "warning",
+        f"{sign}.{known}",
+        holds=[False if facts.release.since(4, 48) else None, None],
+        factor=factor,
+    )
+
+
+def _ratios(loss: Series, held_out: Series) -> Floats:
+    evaluated, ratios = held_out.finite.between(loss.steps[0])[-50:], []
+    for step, value in zip(evaluated.steps.tolist(), evaluated.values.tolist(), strict=True):
+        row = int(loss.steps.searchsorted(step, side="right"))
+        # A row lags a falling loss, so the lower side is the fair one, and the first row is no side at all.
+        sides = [loss.values[max(1, row - 5) : row], loss.values[max(1, row) : row + 5]]
+        if value > 0 and (levels := [mean(side) for side in sides if len(side)]):
+            ratios.append(min(levels) / value)
+    return np.array(ratios)
+
+
+def _multiple_of_ln2(facts: Facts) -> int | None:
+    first, margin = facts.loss.values[0], facts.run.signal("margin").at(facts.loss.steps[:1])[0]
+    multiple = round(first / math.log(2))
+    is_usual = (
+        multiple in (2, 4, 8, 16, 32, 64, facts.setting("gradient_accumulation_steps")) and multiple > 1
+    )
+    is_plain = facts.objective == "dpo" and "nll_loss" not in facts.run and abs(margin) < 0.02
+    return (
+        multiple if is_plain and is_usual and abs(first - multiple * math.log(2)) < 0.005 * multiple else None
+    )

@@ -1,0 +1,86 @@
+from runlore.detect.spike import Spike, spikes
+from runlore.rules._base import (
+    ANY_OUTCOME,
+    DESCENDING,
+    RECOVER,
+    WORSE,
+    Do,
+    Facts,
+    Findings,
+    Scale,
+    Unchecked,
+    found,
+    require_rows,
+    rule,
+)
+from runlore.rules._spans import step_before
+from runlore.stats import median
+from runlore.words import number
+
+
+@rule(DESCENDING, needs=["loss"], shows=WORSE, explains=ANY_OUTCOME, abrupt=True, seen=True)
+def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) -> Findings:
+    """The loss jumped far above its recent level.
+
+    Signature: A row lies `min_score` robust deviations and `min_ratio` times above the median of the rows
+    before it. It is a warning if the loss doubled and took 5 rows or 100 steps to come back, or if it leaps
+    to ten times its start more than once. Otherwise it is a note.
+    Causes:
+    - A learning rate near the limit of stability. If so, the loss takes several rows to come back.
+    - Bad batches, such as rows with corrupt targets. If so, each spike is over within a row.
+    Fix: Restart from before the first spike with a lower `learning_rate`, and look at the batches there.
+    Harmless: One hard batch with no tail, the noise of a tiny batch, a regular sawtooth and the first rows.
+    """
+    loss = facts.loss
+    require_rows(len(loss), 4, loss.name)
+    if loss.values.min() <= 0:
+        raise Unchecked("the loss takes negative values")
+    every = spikes(loss.values, min_ratio, min_score)
+    gross = [spike for spike in every if spike.is_gross]
+    grave = [
+        s
+        for s in every
+        if _lasts(facts, s) or (s.is_gross and (len(gross) > 1 or s.peak > 100 * loss.values[0]))
+    ]
+    shown = grave or [spike for spike in every if spike.peak > 2 * spike.level]
+    if not shown or (not grave and len(shown) > 3 + len(loss) // 200):
+        return
+    worst = max(shown, key=lambda spike: spike.peak)
+    first, last = loss.span(worst.first, worst.last)
+    has_tail = any(spike.last - spike.first >= 2 for spike in shown)
+    ending = (
+        f"is back by {facts.at(loss.steps[worst.last + 1])}"
+        if worst.recovered
+        else "is not back when the log ends"
+    )
+    advice = (
+        [Scale("learning_rate", 1 / 2), RECOVER]
+        if has_tail or len(shown) == 1
+        else [Do("Decode the batches of those steps, and drop or correct the rows at fault.")]
+    )
+    yield found(
+        "warning" if grave else "note",
+        f"From {facts.at(first)} the loss jumps from about {number(worst.level)} to a peak of "
+        f"{number(worst.peak)}, and {ending}."
+        + (f" It is the highest of {len(shown):,} spikes." if len(shown) > 1 else ""),
+        *(advice if grave else [Do("Nothing, unless spikes grow more frequent.")]),
+        spans=[loss.span(spike.first, spike.last) for spike in shown[:50]],
+        holds=[has_tail or None, (not has_tail and len(shown) > 1) or None],
+        doubt=not worst.recovered and last - step_before(loss, worst.first) > 1,
+        level=worst.level,
+        peak=worst.peak,
+        step=first,
+        recovered=worst.recovered,
+        spikes=len(shown),
+    )
+
+
+def _lasts(facts: Facts, spike: Spike) -> bool:
+    steps = int(facts.loss.steps[spike.last]) - step_before(facts.loss, spike.first)
+    is_long = spike.last - spike.first >= 4 or (facts.run.has_steps and steps >= 100)
+    # A loss near zero doubles easily. The last step of a log may be one hard batch, as any other may.
+    is_high = spike.peak >= max(2 * spike.level, 0.5 * median(facts.loss.values[:5]))
+    is_unhealed = (
+        not spike.recovered and spike.peak >= 4 * spike.level and (steps > 1 or not facts.run.has_steps)
+    )
+    return is_high and (is_long or is_unhealed)

@@ -1,0 +1,49 @@
+import numpy as np
+
+from runlore import outcomes
+from runlore.detect.frozen import frozen
+from runlore.rules._base import DESCENDING, GROUPED, STUCK, WORSE, Facts, Findings, found, rule
+from runlore.rules._spans import last_good
+from runlore.stats import mean, median
+from runlore.words import count
+
+
+@rule(
+    (*DESCENDING, *GROUPED), needs=["grad_norm"], shows=STUCK, explains=[STUCK, WORSE], abrupt=True, seen=True
+)
+def zero_gradient(facts: Facts, *, min_rows: float = 5) -> Findings:
+    """There is something to learn, but no gradient reaches the weights.
+
+    Signature: `grad_norm` is exactly 0 on the last `min_rows` rows beside a nonzero loss that does not fall.
+    In GRPO two rows are enough, if rewards differ within groups and `kl` stays 0. Three get a note.
+    Causes:
+    - Reentrant activation checkpointing with frozen inputs.
+    - A frozen adapter, or a loss that was detached and then forced to require a gradient.
+    Fix: Call `model.enable_input_require_grads()`, and load adapters with `is_trainable` on.
+    Harmless: A norm of 0 beside a loss that clearly falls, which some DeepSpeed stages log.
+    """
+    norm = facts.run.signal("grad_norm")
+    if not (rows := len(zeros := frozen(norm, 0))):
+        return
+    since, onset, least = int(zeros.steps[0]), len(norm) - rows, min_rows
+    if facts.is_reinforcement:
+        uniform, spread, kl = (
+            facts.run.signal(role).finite.between(since).values
+            for role in ("zero_std_share", "reward_std", "kl")
+        )
+        has_signal = mean(uniform) < 0.8 if len(uniform) else mean(spread > 0) > 0.5
+        learns = bool(not onset and kl.any()) or outcomes.improves(facts, facts.reward, since)
+        least = 2 if len(kl) and not kl.any() else min_rows
+    else:
+        has_signal = median(np.abs(facts.run.signal("loss").finite.between(since).values)) > 0.01
+        learns = outcomes.improves(facts, facts.loss, since) or bool(outcomes.better_above(facts, since))
+    if has_signal and (rows >= least or (not onset and rows >= 3)) and not learns:
+        why = "rewards differ within groups" if facts.is_reinforcement else "the loss is not"
+        yield found(
+            "error" if rows >= least else "note",
+            f"grad_norm is exactly 0 from {facts.at(since)} on ({count(rows, 'row')}), though {why}.",
+            spans=[zeros.span()],
+            good_until=last_good(facts, norm, onset),
+            doubt=True,
+            rows=rows,
+        )

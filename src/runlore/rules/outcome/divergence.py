@@ -1,0 +1,88 @@
+import math
+from functools import partial
+
+from runlore import outcomes
+from runlore.detect.step import closing_jump
+from runlore.rules._base import (
+    ANY_OUTCOME,
+    DESCENDING,
+    RECOVER,
+    WORSE,
+    Do,
+    Facts,
+    Findings,
+    Scale,
+    found,
+    require_rows,
+    rule,
+)
+from runlore.rules._settings import had_withstood, shorter_warmup
+from runlore.rules._spans import step_before, step_before_bad_update
+from runlore.words import number
+
+
+@rule(
+    DESCENDING,
+    needs=["loss"],
+    shows=WORSE,
+    explains=ANY_OUTCOME,
+    abrupt=True,
+    live_rows=8,
+    mended_by_rollback=True,
+    seen=True,
+)
+def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) -> Findings:
+    """The loss climbed and did not come back.
+
+    Signature: The loss ends `min_ratio` times above its lowest level, having given back a fifth of what it
+    gained, or well above where it began; or its last rows jump that far. The rise is `min_score` errors.
+    Causes:
+    - Too high a learning rate. If so, the climb begins while the rate is near its peak.
+    - A bad stretch of data, or one unlucky update. If so, the jump is sudden, at a rate that the run had
+      already withstood.
+    Fix: Restart from before the climb with a lower `learning_rate`, and warm up.
+    Harmless: A spike that recovered, harder data while `eval_loss` still falls, and GRPO's rising loss.
+    """
+    loss = facts.loss
+    require_rows(len(loss), 3, loss.name)
+    trend, least = facts.trend(loss), math.log(min_ratio)
+    # One row is enough where it averages many steps.
+    jump = closing_jump(trend, least, 1 if facts.run.has_steps and loss.interval >= 100 else 2)
+    for climb in sorted(filter(None, (jump, trend.setback)), key=lambda climb: climb.onset):
+        low, end, start = climb.best.value, climb.end.value, climb.start.value
+        gave_back = climb.size > least and end - low > 0.2 * (start - low)
+        above_start = climb.size - climb.gain > 0.45 * least and len(loss) >= 10
+        is_lone = climb is not jump and climb.onset == len(loss) - 1
+        if (gave_back or above_start) and not is_lone and climb.score * max(1, climb.size) > min_score:
+            break
+    else:
+        return
+    onset, best = int(loss.steps[climb.onset]), int(loss.steps[(climb.best.first + climb.best.end - 1) // 2])
+    # Held-out loss also improves on the way back from a blow-up, which does not excuse the blow-up.
+    better = outcomes.better_above(facts, step_before(loss, climb.onset))
+    better = better if loss.values[climb.onset :].max() < 3 * end else None
+    message = (
+        f"The loss climbs from {facts.at(onset)} on and ends near {number(end)}, "
+        f"against {number(low)} around {facts.at(best)}."
+    )
+    say = partial(found, lowest=low, lowest_step=best, final=end)
+    if better:
+        advice = Do("Nothing, if the data gets harder there.")
+        yield say(
+            "note", f"{message} But {better.name} still improves.", advice, spans=[loss.span(climb.onset)]
+        )
+        return
+    # Many calm rows before a jump clear a flat rate too.
+    is_cleared = had_withstood(facts, onset) or (climb is jump and climb.onset > 0.5 * len(loss) > 20)
+    is_sudden = loss.values[climb.onset : climb.onset + 2].max() > low + 0.7 * (end - low) and climb.onset > 4
+    is_accident = bool(is_sudden and is_cleared)
+    yield say(
+        "error" if climb.size > least else "warning",
+        message,
+        Scale("learning_rate", 1 / 2 if is_accident else 1 / 5),
+        *([] if facts.warmup_end or is_accident else shorter_warmup(facts, facts.progress.planned_steps)),
+        *[RECOVER] * bool(is_sudden),
+        spans=[loss.span(climb.onset)],
+        holds=[(bool(facts.peak_rate) and not is_cleared) or None, is_accident or None],
+        good_until=step_before_bad_update(facts, loss, climb.onset),
+    )

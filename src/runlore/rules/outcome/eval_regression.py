@@ -1,0 +1,64 @@
+import math
+from functools import partial
+
+from runlore import outcomes
+from runlore.rules._base import EVERY_OBJECTIVE, WORSE, Do, Facts, Findings, Scale, found, rule
+from runlore.words import number
+
+
+@rule(
+    EVERY_OBJECTIVE,
+    needs=["eval_loss|score"],
+    shows=WORSE,
+    explains=["best-checkpoint-lost"],
+    keeps=True,
+    seen=True,
+)
+def eval_regression(facts: Facts, *, min_fall: float = 0.05, min_rise: float = 0.15) -> Findings:
+    """An evaluation ends far worse than its best, and that is no plain overfitting.
+
+    Signature: The task's score ends `min_fall` of its scale below its best, beyond its noise; or held-out
+    loss ends `min_rise` above its best while the training loss does not fall. It is a note if only the last
+    evaluation shows it or early stopping ended the run, unless the score collapsed or the loss doubled.
+    Causes:
+    - Training itself is unstable or makes no progress. If so, the training loss does not fall either.
+    - The model forgets, under too high a learning rate or too long a run.
+    - Held-out data differs from the training data, or is scored in another mode or precision.
+    Fix: Keep the best checkpoint. Compare a decoded example of each set, and lower `learning_rate`.
+    Harmless: A held-out loss that rises while the task's score improves, and the scatter of a small set.
+    """
+    score = facts.score
+    signal, fall = score, outcomes.held_out_setback(facts, score, min_fall if score.full_scale else min_rise)
+    # A score that keeps most of a large gain has only wobbled.
+    fall = fall if fall and fall.size > min(fall.gain / 2, outcomes.COLLAPSE) else None
+    is_grave = bool(fall and fall.size > (outcomes.COLLAPSE if score.full_scale else math.log(2)))
+    for loss in facts.eval_losses[:1] if not is_grave and not facts.is_reinforcement else ():
+        rise = outcomes.held_out_setback(facts, loss, math.log1p(min_rise))
+        best = int(loss.finite.steps[outcomes.best_row(loss)]) if rise else 0
+        if rise and not outcomes.overfits(facts, loss) and not outcomes.score_excuses(facts, best, rise):
+            signal, fall, is_grave = loss, rise, rise.size > math.log(2)
+    if not fall:
+        return
+    rows, row = signal.finite, outcomes.best_row(signal)
+    best, top, last = int(rows.steps[row]), float(rows.values[row]), float(rows.values[-1])
+    message = f"{signal.name} is best at {facts.at(best)}, {number(top)}, and ends at {number(last)}."
+    is_futile = outcomes.never_gained(facts, signal)
+    message += f" It never gained on its first value, {number(rows.values[0])}." * is_futile
+    say = partial(
+        found, metric=signal.name, best_step=best, best=top, last=last, spans=[rows.span(fall.onset)]
+    )
+    is_alone = signal is score and any(outcomes.improves(facts, loss, best) for loss in facts.eval_losses)
+    is_clear = fall.score > 3 and outcomes.is_confirmed(facts, signal, fall) and not is_alone
+    if not is_grave and (outcomes.stopped_at_best(facts) or not is_clear):
+        doubt = not (is_alone or outcomes.stopped_at_best(facts))
+        yield say("note", message, Do("Prefer the best checkpoint to the last."), doubt=doubt)
+        return
+    is_stuck = len(facts.loss) > 2 and not facts.is_reinforcement and not outcomes.fits_closer(facts, best)
+    yield say(
+        "error" if fall.size > (2 * outcomes.COLLAPSE if signal.full_scale else math.log(4)) else "warning",
+        message,
+        Scale("learning_rate", 1 / 3),
+        Do("Compare a decoded example of each set, and evaluate a few training rows."),
+        holds=[is_stuck, None, None],
+        good_until=0 if is_futile else best,
+    )

@@ -1,0 +1,96 @@
+import math
+from functools import partial
+
+import numpy as np
+
+from runlore import outcomes
+from runlore.rules._base import (
+    DESCENDING,
+    STUCK,
+    Do,
+    Facts,
+    Findings,
+    Set,
+    Unchecked,
+    found,
+    require_rows,
+    rule,
+)
+from runlore.rules._settings import blind_guess, usual_rates
+from runlore.stats import head, mean, tail
+from runlore.words import number, percent
+
+
+@rule(
+    DESCENDING,
+    needs=["loss"],
+    shows=STUCK,
+    explains=["eval-frozen", "eval-regression", "best-checkpoint-lost"],
+    seen=True,
+)
+def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
+    """The loss never fell.
+
+    Signature: The loss gains less than `min_fall`, from its very first rows too, and its noise could not hide
+    three times that; or it stays that close to ln K for up to 12 classes; or a language model ends its plan
+    within a sixth of the loss of a blind guess. It is a note in the first quarter of the plan, and where a
+    held-out signal improves.
+    Causes:
+    - Too low a learning rate. If so, it is no higher than the lowest that is usual.
+    - Too high a learning rate, which wrecks a pretrained model at once. If so, it is far above the usual.
+    - Few weights are trained, or they are held in bf16, which loses small updates.
+    - The labels do not go with the inputs.
+    Fix: Bring `learning_rate` into the usual range. Count the trainable weights, and decode one batch.
+    Harmless: A loss that had levelled off before the log begins, or an `eval_loss` that still improves.
+    """
+    loss = facts.loss
+    if not facts.from_start:
+        raise Unchecked("the log lacks the start of the run")
+    require_rows(len(loss), 3, loss.name)
+    trend, progress = facts.trend(loss), facts.progress
+    early, late = (level.value for level in trend.thirds)
+    # A run that is half done need only have made half the gain.
+    done = min(1, progress.last_step / (progress.planned_steps or 1))
+    is_spent = progress.planned_steps and done > 0.8
+    guess = is_spent and loss.values[0] > late > 5 / 6 * loss.values[0] and blind_guess(loss.values[0], 0.02)
+    is_flat = trend.is_flat(min_fall) and -min_fall * done < trend.change < 0.2 and not trend.was_better
+    # A guess among K classes loses ln K, so a few rows at that level are enough.
+    chance = math.log(max(2, round(math.exp(min(late, 2.5)))))
+    if is_flat or (
+        is_spent and facts.objective == "supervised" and np.abs(loss.values / chance - 1).max() < min_fall
+    ):
+        message = (
+            f"The loss is {number(early)} over the first third of the log and {number(late)} over the last."
+        )
+        better = outcomes.better_above(facts) or outcomes.creeping_down(facts)
+    elif guess:
+        message = (
+            f"The loss starts at {number(loss.values[0])}, a blind guess among about {guess:,} tokens, "
+            f"and is still {number(trend.latest.value)} with {percent(done)} of the plan run."
+        )
+        better = None
+    else:
+        return
+    say = partial(found, first_fifth=mean(head(loss.values, 0.2)), last_fifth=mean(tail(loss.values, 0.2)))
+    if better:
+        yield say("note", f"{message} But {better.name} improves.", Do(f"Judge by {better.name}."))
+    elif outcomes.is_too_soon(facts):
+        yield say("note", message, Do("Wait: it is too early in the run to tell."), doubt=True)
+    else:
+        rate, (_, low, high) = facts.peak_rate, usual_rates(facts)
+        is_low, is_high = 0 < rate < high and trend.change < 0.05, rate > 4 * high
+        check = Do("Count the trainable weights, keep them in fp32, and decode one batch with its labels.")
+        change = [Set("learning_rate", float(f"{max(10 * rate, low) if low < high else low:.1g}"))] * is_low
+        yield say(
+            "warning",
+            message,
+            *change or [Set("learning_rate", high)] * is_high,
+            check,
+            spans=[loss.span()],
+            holds=[
+                rate <= low if is_low and rate <= low else None if is_low or not rate else False,
+                is_high,
+                None,
+                None,
+            ],
+        )

@@ -1,0 +1,142 @@
+import math
+from functools import partial
+
+from runlore import outcomes
+from runlore.report import Action
+from runlore.rules._base import (
+    DESCENDING,
+    WORSE,
+    Do,
+    Facts,
+    Findings,
+    Scale,
+    Unchecked,
+    found,
+    require_rows,
+    rule,
+)
+from runlore.rules._settings import evaluate_by_steps, shorter_run
+from runlore.stats import mean, median, ratio, tail
+from runlore.words import number, percent
+
+
+@rule(
+    DESCENDING,
+    shows=WORSE,
+    explains=["eval-regression", "best-checkpoint-lost", "epoch-staircase"],
+    keeps=True,
+    seen=True,
+)
+def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
+    """Held-out loss rises while training loss falls.
+
+    Signature: Held-out loss ends `min_rise` above its lowest, beyond its noise, and the model fits its
+    training data ever closer. It is a warning if two evaluations show it and the rise is twice that large, or
+    steady. It is a note if a task's score gains enough meanwhile, or if early stopping ended the run before
+    the loss rose by half. Without evaluation, 10 epochs that end near zero loss get a note.
+    Causes:
+    - Too many passes over too little data. If so, the rise comes as the model sees the data again.
+    - Too high a learning rate, or held-out data unlike the training data. If so, the rise comes within the
+      first epoch.
+    Fix: Keep the best checkpoint, and train for fewer steps.
+    Harmless: A held-out loss that rises while accuracy or word error rate improves: select on that metric.
+    """
+    loss, epochs = facts.loss.values, facts.progress.epochs or 0
+    if not facts.eval_losses:
+        if (
+            epochs < 9.5
+            or len(loss) < 3
+            or not 0 <= (last := median(tail(loss, 0.1))) < 0.05 * min(1, loss[0])
+        ):
+            raise Unchecked("no eval_loss")
+        message = (
+            f"After {number(epochs)} epochs the loss is near {number(last, 2)}. The model may have "
+            "memorised its data."
+        )
+        yield found(
+            "note",
+            message,
+            Do(f"{evaluate_by_steps(facts)}: without them the log cannot tell."),
+            epochs=epochs,
+            loss=last,
+        )
+        return
+    require_rows(max(len(signal.finite) for signal in facts.eval_losses), 2, "eval_loss")
+    rises = {
+        one: rise
+        for one in facts.eval_losses
+        if (rise := outcomes.held_out_setback(facts, one, math.log1p(min_rise)))
+    }
+    if not rises or not outcomes.overfits(facts, signal := max(rises, key=lambda one: rises[one].size)):
+        return
+    rise, held_out, row = rises[signal], signal.finite, outcomes.best_row(signal)
+    low, best, last = float(held_out.values[row]), int(held_out.steps[row]), float(held_out.values[-1])
+    epoch = float(facts.epochs_at(held_out.steps[row : row + 1])[0])
+    where = facts.at(best) + f" (epoch {number(epoch)})" * (epoch > 0)
+    meanwhile = ", while training loss falls" * (len(loss) > 1 and bool(facts.loss.between(best + 1)))
+    message = (
+        f"{signal.name} is lowest at {where}, {number(low)}, "
+        f"and ends {percent(ratio(last - low, abs(low)))} higher at {number(last)}{meanwhile}."
+    )
+    say = partial(
+        found,
+        metric=signal.name,
+        best_step=best,
+        lowest=low,
+        last=last,
+        rise=ratio(last - low, abs(low)),
+        spans=[held_out.span(row)],
+    )
+    is_steady = rise.score > 6 and len(held_out) - rise.onset >= 3
+    is_clear = outcomes.is_confirmed(facts, signal, rise) and (
+        is_steady or rise.size > (2 if rise.score > 3 else 4) * min_rise
+    )
+    if outcomes.score_excuses(facts, best, rise):
+        advice = Do(f"Judge, and choose the checkpoint, by {facts.score.name}.")
+        yield say(
+            "note",
+            f"{message} But {facts.score.name} is better at the end than there.",
+            advice,
+            doubt=rise.size > 0.4,
+        )
+    elif 2 * len(rises) <= len(facts.eval_losses):
+        yield say(
+            "note", f"{message} Other held-out sets do not get worse.", Do("Check how much that set matters.")
+        )
+    elif outcomes.stopped_at_best(facts) and rise.size < math.log(1.5):
+        yield say(
+            "note",
+            message,
+            Do("Nothing: the run stopped early and tracked its best checkpoint."),
+            doubt=rise.size > 0.25,
+        )
+    elif not is_clear and rise.size < math.log(2):
+        yield say(
+            "note",
+            message,
+            Do("Prefer the best checkpoint to the last, and stop if the rise goes on."),
+            doubt=rise.size > 0.14,
+        )
+    else:
+        is_first_pass = 0 < epochs <= 1.05
+        actions = (
+            [Scale("learning_rate", 1 / 3)] if is_first_pass or not best else _shortened(facts, best, epoch)
+        )
+        yield say(
+            "warning",
+            message,
+            *actions,
+            holds=[epochs > 1.05 or None, is_first_pass or None],
+            good_until=best,
+        )
+
+
+def _shortened(facts: Facts, best: int, epoch: float) -> list[Action]:
+    """A shorter run decays sooner, and so fits less in as many steps. Early on, epoch ends rule."""
+    rates = facts.run.signal("learning_rate").finite
+    stretch = ratio(mean(rates.between(0, best).values), mean(rates.values)) if epoch > 3 else 1
+    stretch = math.sqrt(min(stretch, 2, facts.run.last_step / best)) if stretch > 1 else 1
+    gloss = f"{number(stretch * epoch, 2)} epoch{'s' * (number(epoch, 2) != '1')}" if epoch > 0 else ""
+    return shorter_run(
+        facts, round(stretch * best), gloss + ", since a shorter run decays sooner" * (stretch > 1)
+    )

@@ -1,0 +1,60 @@
+import math
+
+from runlore import outcomes
+from runlore.rules._base import DESCENDING, STUCK, WORSE, Facts, Findings, found, require_rows, rule
+from runlore.words import number, percent
+
+
+@rule(
+    DESCENDING,
+    needs=["loss", "eval_loss|score"],
+    shows=STUCK,
+    explains=[WORSE, STUCK, "best-checkpoint-lost"],
+    keeps=True,
+    seen=True,
+)
+def train_eval_gap(facts: Facts, *, max_share: float = 0.1) -> Findings:
+    """The model fits its training data and nothing else.
+
+    Signature: The training loss ends under `max_share` of its start, while held-out accuracy stays at chance,
+    or held-out loss never improves and stays as high as the training loss began.
+    Causes:
+    - The answer leaks into the training input. If so, the loss is that low within the first epoch.
+    - Far too little data. If so, it takes many epochs to get that low.
+    - Labels or preprocessing differ between the two sets.
+    Fix: Evaluate a few training rows. If they score badly too, the evaluation is at fault; if not, compare a
+    decoded example of each set.
+    Harmless: An evaluation that was good from the first, because the model had learned by then.
+    """
+    loss = facts.loss
+    require_rows(len(loss), 2, loss.name)
+    start, end = facts.trend(loss).start.value, facts.trend(loss).end.value
+    held_out = facts.eval_losses[0] if facts.eval_losses else facts.run.signal("eval_loss")
+    lowest = float(held_out.finite.values.min()) if len(held_out.finite) else math.nan
+    if not 0 < end < max_share * start or not facts.from_start or outcomes.better_above(facts):
+        return
+    accuracy = outcomes.accuracy(facts)
+    if accuracy:
+        # One answer in K is right at a loss of ln K, which is where an untrained model starts.
+        is_bad = accuracy.values.max() < min(0.6, 1.25 * math.exp(-start) + 0.02)
+        signal, sign = accuracy, f"never gets above {percent(accuracy.values.max())}"
+        evidence = {"best": accuracy.values.max()}
+    else:
+        never_fell = len(held_out.finite) and lowest > 0.95 * held_out.finite.values[0]
+        is_fair = facts.score.direction > 0 and facts.score.finite.values.max(initial=0) > 0.6 * (
+            facts.score.full_scale or 0
+        )
+        rises = outcomes.held_out_setback(facts, held_out, 0.1)
+        is_bad = bool(never_fell and lowest > (2 if rises else 0.85) * start and not is_fair)
+        signal, sign, evidence = held_out, f"never gets below {number(lowest)}", {"best": lowest}
+    if is_bad:
+        epoch = float(facts.epochs_at(loss.steps[loss.values < max_share * start][:1])[0])
+        yield found(
+            "warning",
+            f"The training loss falls from {number(start)} to {number(end)}, but {signal.name} {sign}.",
+            holds=[epoch < 1 or None, epoch > 3 or None, None],
+            good_until=0 if accuracy else None,
+            metric=signal.name,
+            loss=end,
+            **evidence,
+        )

@@ -1,0 +1,1 @@
+"""Faults in how a policy samples, drifts and is paid."""

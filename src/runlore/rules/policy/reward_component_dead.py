@@ -1,0 +1,41 @@
+import re
+
+import numpy as np
+
+from runlore.rules._base import GROUPED, Do, Facts, Findings, Unchecked, found, rule
+from runlore.rules._spans import steps_covered
+from runlore.words import count, listing
+
+# Functions that rightly pay nothing: a penalty that is never due, or a hook that only prints.
+_PASSIVE = re.compile(r"penal|repetit|overlong|punish|print|debug|(?:^|_)log(?:ging|ger)?(?:_|$)", re.I)
+
+
+@rule(GROUPED, seen=True)
+def reward_component_dead(facts: Facts, *, min_steps: float = 50) -> Findings:
+    """One reward function never pays.
+
+    Signature: A component is 0 in every row of `min_steps` steps or more, while another one moves.
+    Causes:
+    - Its pattern is too strict, as when `.` must match a newline.
+    - It expects an opening tag that the chat template already supplied.
+    - It cannot parse the reference answer, and falls back to 0.
+    Fix: Run that function on logged completions (`log_completions`), and fix or drop it.
+    Harmless: A component at its maximum, and one named as a penalty or a logging hook, which gets a note.
+    """
+    parts = facts.components
+    if len(parts) < 2:
+        raise Unchecked("no rewards/<function> for two or more functions")
+    rows = max(parts.values(), key=len)
+    if len(rows) < 3 or steps_covered(facts, rows) < min_steps:
+        raise Unchecked(f"needs {min_steps:g} steps")
+    dead = [name for name, part in parts.items() if not part.values.any()]
+    active = [name for name in dead if not _PASSIVE.search(name)]
+    if dead and any(np.ptp(part.values) for part in parts.values()):
+        named = active or dead
+        yield found(
+            "warning" if active else "note",
+            f"{listing(named)} paid exactly 0 in all {count(len(rows), 'row')}, so "
+            f"{'they teach' if len(named) > 1 else 'it teaches'} nothing.",
+            *([] if active else [Do("Nothing, if it is a penalty that was never due or only logs.")]),
+            components=named,
+        )

@@ -1,0 +1,1 @@
+"""Faults of DPO, KTO, ORPO, CPO and reward models."""

@@ -1,0 +1,53 @@
+from runlore.report import Action
+from runlore.rules._base import STUCK, Do, Facts, Findings, Set, found, rule
+from runlore.rules._spans import last_good
+from runlore.stats import final_stretch
+from runlore.words import count
+
+
+@rule(
+    ["dpo", "kto"],
+    needs=["chosen_reward", "rejected_reward"],
+    shows=STUCK,
+    explains=[STUCK],
+    abrupt=True,
+    seen=True,
+)
+def dpo_stuck_at_ln2(facts: Facts, *, min_rows: float = 3) -> Findings:
+    """The policy never parts from its reference.
+
+    Signature: Both rewards are exactly 0 in every row, `min_rows` of them at a nonzero learning rate, or in
+    the last ten rows. The loss is then ln 2.
+    Causes:
+    - Truncation leaves no answer tokens. If so, `logps/chosen` is 0.
+    - Chosen and rejected are the same text. If so, their log-probabilities are equal.
+    - `beta` is 0, or nothing is trainable. If so, `grad_norm` is 0.
+    - The reference shares the policy's weights. If so, `grad_norm` is above 0.
+    Fix: Load `ref_model` separately, or pass None with a `peft_config`.
+    Harmless: The first two rows, before any update has had an effect.
+    """
+    run, chosen = facts.run, facts.run.signal("chosen_reward")
+    onset = final_stretch((chosen.values == 0) & (run.signal("rejected_reward").at(chosen.steps) == 0))
+    stuck = chosen[onset:]
+    rate, norm, logps, others = (
+        run.signal(role).at(stuck.steps)
+        for role in ("learning_rate", "grad_norm", "chosen_logp", "rejected_logp")
+    )
+    if (rate != 0).sum() < (10 if onset else max(min_rows, 1)) or (run.has_steps and stuck.steps[-1] < 5):
+        return
+    tests = [(logps == 0).all(), (logps == others).all(), (norm == 0).all(), (norm > 0).any()]
+    cause = next((place for place, holds in enumerate(tests) if holds), None)
+    advice: dict[int | None, list[Action]] = {
+        0: [Do("Raise `max_length` above the length of the prompts.")],
+        1: [Do("Check that chosen and rejected differ after formatting and truncation.")],
+        2: [*[Set("beta", 0.1)] * (not facts.setting("beta")), Do("Load adapters with `is_trainable` on.")],
+    }
+    yield found(
+        "error",
+        f"Both rewards are exactly 0 for {count(len(stuck), 'row')} from {facts.at(stuck.steps[0])} on.",
+        *advice.get(cause, []),
+        spans=[stuck.span()],
+        holds=[place == cause or None for place in range(len(tests))],
+        good_until=last_good(facts, chosen, onset),
+        rows=len(stuck),
+    )

@@ -1,0 +1,1 @@
+"""Faults of the learning rate and its schedule."""

@@ -1,0 +1,60 @@
+import math
+
+from runlore import outcomes
+from runlore.rules._base import EVERY_OBJECTIVE, Facts, Findings, Unchecked, found, rule
+from runlore.rules._settings import shorter_warmup
+from runlore.words import count, number, percent
+
+
+@rule(
+    EVERY_OBJECTIVE,
+    needs=["learning_rate"],
+    explains=["not-learning", "reward-flat", "constant-prediction"],
+    seen=True,
+)
+def warmup_too_long(facts: Facts, *, min_share: float = 0.4) -> Findings:
+    """Most of the run went by below the learning rate that was asked for.
+
+    Signature: The warmup takes `min_share` of the planned steps. It is a note from three quarters of that
+    share, and where the run learned well; but a warmup that outlasts a run with more to gain is a warning.
+    Causes:
+    - A fixed `warmup_steps` carried over to a smaller dataset or a larger batch. If so, it is a round number.
+    - A ratio applied to a wrong step count.
+    Fix: Warm up over 3 to 10% of the run.
+    Harmless: An early checkpoint of a long run.
+    """
+    rate, known = facts.run.signal("learning_rate").finite, facts.recipe.get("warmup_steps")
+    planned = len(rate) if not facts.run.has_steps and facts.progress.status == "finished" else facts.length
+    if not planned:
+        raise Unchecked("no max_steps")
+    warmup = max(facts.warmup_end, int(facts.setting("warmup_steps") or 0))
+    # With no rising row, the length is a guess unless a file or the cosine's bend gives it.
+    is_shown = (len(rate) > 1 and rate.values[0] < rate.values.max()) or (
+        known and known.certainty in ("given", "exact")
+    )
+    if not is_shown or warmup < max(5, 0.75 * min_share * planned):
+        return
+    message = (
+        f"The warmup takes {warmup:,} of {count(planned, facts.run.unit)} ({percent(warmup / planned)})."
+    )
+    if facts.rates.in_warmup:
+        message = (
+            f"The learning rate is still rising at {facts.at(rate.steps[-1])} of {planned:,}, having "
+            f"reached {number(rate.values[-1])}."
+        )
+    is_well = outcomes.learned_well(facts)
+    is_solved = facts.score.direction > 0 and facts.score.finite.values[-1:].sum() > 0.9 * (
+        facts.score.full_scale or math.inf
+    )
+    is_solved |= len(facts.loss) < 2 or facts.trend(facts.loss).end.value < 0.05 * facts.loss.values[0]
+    has_more = warmup >= 0.95 * planned and not is_solved
+    is_grave = warmup >= min_share * planned and (has_more or not is_well)
+    yield found(
+        "warning" if is_grave else "note",
+        message + " The run learned well all the same." * (is_well and not is_grave),
+        *(shorter_warmup(facts, facts.run.state.max_steps) if is_grave else []),
+        spans=[(0, min(warmup, facts.run.last_step))],
+        holds=[(bool(known) and warmup % 50 == 0) or None, None],
+        warmup_steps=None if facts.rates.in_warmup else warmup,
+        planned_steps=planned,
+    )

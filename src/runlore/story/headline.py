@@ -1,0 +1,56 @@
+"""The verdict as one line: the faults, the evidence of learning, or what to log."""
+
+from collections.abc import Sequence
+
+from runlore.outcomes import evidence_of_learning, is_too_soon
+from runlore.recover import Facts
+from runlore.report import Finding, NotChecked
+from runlore.story.course import ends
+from runlore.verdict import judge
+from runlore.words import count, listing, number
+
+_ENOUGH_ROWS = 20
+
+
+def verdict(facts: Facts, findings: Sequence[Finding], not_checked: Sequence[NotChecked]) -> str:
+    (outcome, _), signal = judge(facts, findings), evidence_of_learning(facts)
+    if outcome == "faulty":
+        causes = [
+            finding.rule for finding in findings if finding.reaches("warning") and not finding.caused_by
+        ]
+        is_ruined = any(finding.severity == "error" for finding in findings)
+        return f"{'Went wrong' if is_ruined else 'Needs attention'}: {listing(causes)}."
+    if outcome == "healthy" and signal:
+        first, last = (level.value for level in ends(facts, signal))
+        if signal.direction * (last - first) <= 0:
+            first, last = facts.trend(signal).start.value, facts.trend(signal).end.value
+        ignored = sum(item.why == "ignored" for item in not_checked)
+        caveat = f" ({count(ignored, 'rule')} ignored)" if ignored else ""
+        return (
+            f"Healthy: {signal.name} {'rose' if last > first else 'fell'} from {number(first)} to "
+            f"{number(last)}, "
+            f"and no fault was found{caveat}."
+        )
+    doubts = [finding.rule for finding in findings if finding.casts_doubt]
+    why = f"see the note on {listing(doubts)}" if doubts else "the log does not show that it learned"
+    return f"Unclear: no fault is certain, but {why}. {_what_to_log(facts)}"
+
+
+def _what_to_log(facts: Facts) -> str:
+    main = "reward" if facts.is_reinforcement else "training loss"
+    rows = len(facts.reward if facts.is_reinforcement else facts.loss)
+    wanted = [f"the {main}" if not rows else f"the {main} more often"] * (rows < _ENOUGH_ROWS)
+    if not facts.from_start and rows:
+        return "Give the log from its first step."
+    if not facts.eval_losses and not facts.scores:
+        wanted.append("a held-out loss or score")
+    elif max(len(signal) for signal in (*facts.eval_losses, *facts.scores)) < 5 or facts.scores:
+        wanted.append("more evaluations, the first before training")
+    else:
+        wanted.append("a held-out score of the task")
+    later = (
+        "Let it run longer, and log"
+        if is_too_soon(facts) and facts.progress.status == "unfinished"
+        else "Log"
+    )
+    return f"{later} {', and '.join(wanted)}."

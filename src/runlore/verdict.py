@@ -1,0 +1,18 @@
+"""The one place that says how a run turned out, and what should happen to it next."""
+
+from collections.abc import Sequence
+
+from runlore.outcomes import evidence_of_learning
+from runlore.recover import Facts
+from runlore.report import Finding, Next, Outcome
+
+
+def judge(facts: Facts, findings: Sequence[Finding]) -> tuple[Outcome, Next]:
+    """Health is earned: it takes a signal that shows learning, and no note that puts that in doubt."""
+    faults = [finding for finding in findings if finding.reaches("warning")]
+    is_cut = facts.progress.status in ("unfinished", "unknown") or any(f.can_resume for f in faults)
+    then: Next = "fix" if not all(f.can_resume for f in faults) else "resume" if is_cut else "done"
+    if faults:
+        return "faulty", then
+    is_shown = evidence_of_learning(facts) and not any(finding.casts_doubt for finding in findings)
+    return "healthy" if is_shown else "unclear", then
