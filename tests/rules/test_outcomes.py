@@ -1,0 +1,211 @@
+"""A bad run is never called healthy, whatever its cause; and health has to be earned."""
+
+import math
+from math import nan
+
+import numpy as np
+import pytest
+
+import runlore
+
+from logs import after, alarms, closed, cosine, descent, dpo_state, explain, grpo_state, make_state, noisy
+from rule_cases import EARLY_STOPPING, LOSS, evaluated, supervised, u_shape
+
+
+def rows(*losses, every=10):
+    return [{"step": every * place, "loss": loss} for place, loss in enumerate(losses, 1)]
+
+
+def flat(level, spread=0.005):
+    return noisy(lambda _: level, spread)
+
+
+FAULTY = {
+    "held-out loss explodes beside a flat loss": (
+        evaluated({"loss": flat(0.6)}, eval_loss=lambda s: 0.6 * 30 ** (s / 400)),
+        "eval-regression",
+    ),
+    "accuracy collapses": (evaluated(eval_accuracy=lambda s: 0.9 if s < 200 else 0.12), "eval-regression"),
+    "only the last evaluation collapses": (evaluated(eval_f1=after(400, 0.1, 0.9)), "eval-regression"),
+    "a collapse that early stopping ended": (
+        closed(
+            evaluated(
+                eval_f1=after(200, 0.01, 0.8), until=280, best_metric=0.8, stateful_callbacks=EARLY_STOPPING
+            )
+        ),
+        "eval-regression",
+    ),
+    "NaN in every second row": (
+        supervised(loss=lambda s: nan if s % 4 == 2 else LOSS(s)),
+        "non-finite-values",
+    ),
+    "NaN in every second row and the last": (
+        supervised(loss=lambda s: LOSS(s) if s % 4 else nan),
+        "non-finite-values",
+    ),
+    "a reward that is NaN throughout": (grpo_state(metrics={"reward": nan}), "non-finite-values"),
+    "a classifier at chance": (
+        evaluated({"loss": flat(1.386)}, eval_loss=flat(1.388, 0.002), eval_accuracy=flat(0.25, 0.04)),
+        "constant-prediction",
+    ),
+    "a classifier at chance, with no training loss": (
+        evaluated({"loss": None}, eval_loss=flat(0.693, 0.002), eval_accuracy=flat(0.5, 0.02)),
+        "constant-prediction",
+    ),
+    "one answer on unbalanced classes": (
+        evaluated({"loss": flat(0.37)}, eval_accuracy=0.88, eval_f1=0.88 / 1.88),
+        "constant-prediction",
+    ),
+    "a loss near zero within a few steps": (
+        supervised(loss=noisy(lambda s: 0.001 + 2.5 * math.exp(-s))),
+        "label-leakage",
+    ),
+    "five rows that climb": (rows(2.1, 1.8, 3.5, 7.9, 11.2), "divergence"),
+    "five rows that dip and climb": (rows(2, 1.2, 3, 7, 9), "divergence"),
+    "five rows that jump": (rows(1.5, 1.2, 1.0, 6.2, 5.9), "divergence"),
+    "five rows that only rise": (rows(1.0, 1.4, 2.0, 2.9, 4.1), "divergence"),
+    "huge spikes that recur": (
+        supervised(loss=lambda s: 24_900 if s % 40 == 0 else flat(0.008, 0.3)(s)),
+        "loss-spike",
+    ),
+    "huge spikes in every third row": (supervised(loss=lambda s: 0.008 if s % 6 else 24_900), "loss-spike"),
+    "labels shifted twice": (
+        supervised(
+            loss=noisy(lambda s: 4 + 5.5 / (1 + s / 30)), mean_token_accuracy=lambda s: 0.08 + s / 2000
+        ),
+        "initial-loss-too-high",
+    ),
+    "a noisy loss that rises fifteenfold": (
+        supervised(loss=noisy(lambda s: 0.5 * 15 ** (s / 400), 0.3)),
+        "divergence",
+    ),
+    "a language model that stays near a blind guess": (
+        supervised(loss=lambda s: 10.37 - s / 420),
+        "not-learning",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_bad_run_is_named(name):
+    log, rule = FAULTY[name]
+    report = runlore.explain(log)
+    assert rule in alarms(report)
+    assert (report.outcome, report.next) == ("faulty", "fix")
+
+
+@pytest.mark.parametrize("every", [1, 20, 21, 100])
+@pytest.mark.parametrize("level", [0.02, 2.303, 300])
+def test_a_flat_loss_is_the_same_warning_at_any_interval_and_size(every, level):
+    report = runlore.explain(make_state(1000, every=every, metrics={"loss": flat(level)}))
+    assert [(finding.rule, finding.severity) for finding in report.findings] == [("not-learning", "warning")]
+
+
+def test_a_loss_that_rose_is_never_given_a_higher_learning_rate():
+    report = runlore.explain(FAULTY["a noisy loss that rises fifteenfold"][0])
+    assert "not-learning" not in alarms(report)
+    assert report.findings[0].changes["learning_rate"] < 1e-4
+
+
+def test_a_high_accuracy_that_repeats_is_no_constant_prediction():
+    loss = noisy(lambda s: 0.36 + math.exp(-s / 15), 0.01)
+    assert explain(evaluated({"loss": loss}, eval_accuracy=0.88)).outcome == "healthy"
+
+
+def test_a_long_warmup_is_only_a_note_where_the_run_learned_well():
+    rate = {"learning_rate": lambda s: cosine(s, 400, warmup=300)}
+    assert explain(supervised(**rate)).outcome == "healthy"
+    assert alarms(explain(supervised(loss=noisy(lambda s: 2 - s / 2000), **rate))) == {"warmup-too-long"}
+
+
+def test_a_run_that_never_fitted_does_not_overfit():
+    state = evaluated({"loss": flat(1.0, 0.03)}, eval_loss=u_shape)
+    assert "eval-regression" in alarms(report := explain(state)) and "overfitting" not in alarms(report)
+
+
+def test_a_model_that_never_gained_on_its_start_has_no_checkpoint_to_keep():
+    report = explain(make_state(evaluations={"eval_loss": lambda s: 0.68 + s / 400}, eval_every=4))
+    assert alarms(report) == {"eval-regression"}
+    assert (report.salvage.checkpoint, report.findings[0].changes.get("max_steps")) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("state", "cited"),
+    [
+        (make_state(), "loss fell from 2.36"),
+        (evaluated(eval_loss=descent), "eval_loss fell from 1.59"),
+        (evaluated(eval_loss=u_shape, eval_wer=lambda s: 0.5 - s / 2000), "eval_wer fell from 0.48 to 0.3"),
+        (evaluated({"loss": None}, eval_f1=lambda s: s / 500), "eval_f1 rose from 0.08 to 0.8"),
+        (grpo_state(), "reward rose"),
+    ],
+)
+def test_health_cites_the_highest_signal_that_learned(state, cited):
+    report = explain(state)
+    assert (report.outcome, report.next) == ("healthy", "done") and cited in report.verdict
+
+
+@pytest.mark.parametrize(
+    ("log", "wanted"),
+    [
+        (rows(2.0, 1.9), "training loss more often"),
+        (make_state(40_000, until=400, metrics={"loss": flat(2.0)}), "Let it run longer"),
+        (supervised(loss=None), "Log the training loss"),
+        (make_state(60, metrics={"loss": flat(2.0, 0.3)}), "held-out"),
+    ],
+)
+def test_without_evidence_it_is_unclear_and_says_what_to_log(log, wanted):
+    report = runlore.explain(log)
+    assert report.outcome == "unclear" and wanted in report.verdict
+
+
+def test_the_report_gives_each_role_its_key_and_ends():
+    metrics = runlore.explain(
+        [{"step": s, "train/loss": 3 / s, "val_acc": s / 10} for s in (1, 2, 3)]
+    ).to_dict()["metrics"]
+    assert metrics["loss"] == {"name": "train/loss", "first": 3, "last": 1}
+    assert metrics["score"]["name"] == "val_acc"
+
+
+def test_an_unfinished_healthy_run_is_to_be_resumed():
+    assert explain(make_state(until=200)).next == "resume"
+
+
+@pytest.mark.parametrize(
+    ("state", "said"),
+    [
+        (grpo_state(metrics={"clip_ratio/region_mean": 0.0}), "clip ratio of 0"),
+        (grpo_state(metrics={"kl": lambda s: nan if s == 50 else 0.01}), "NaN kl"),
+        (dpo_state(), "first loss near 0.693"),
+        (dpo_state(), "Mildly negative"),
+        (dpo_state(metrics={"rewards/accuracies": lambda s: s % 6 / 4}), "only a few values"),
+        (supervised(grad_norm=30.0), "before clipping"),
+        (supervised(grad_norm=lambda s: math.inf if s == 50 else 1), "not finite at step 50"),
+        (supervised(loss=noisy(lambda s: descent(s) * (1 + (s % 10) / 6))), "repeats a pattern every 10"),
+        (
+            make_state(epochs=4, metrics={"loss": lambda s: LOSS(s) / (1 if s % 100 else 3)}),
+            "each epoch's end",
+        ),
+        (supervised(loss=noisy(descent, 0.3)), "this noisy"),
+        (evaluated(eval_loss=lambda s: 0.8 * descent(s)), "a little below"),
+        (evaluated({"loss": lambda s: 200 * LOSS(s)}, eval_wer=lambda s: 20 / s), "CTC"),
+        (make_state(num_train_epochs=2**63 - 1), "stream"),
+        (closed(supervised(loss=noisy(lambda s: 3 * math.exp(-s / 100)))), "mean of the whole run"),
+    ],
+)
+def test_what_looks_wrong_is_called_normal(state, said):
+    report = explain(state)
+    assert not alarms(report)
+    assert any(said in sentence and "normal" in sentence for sentence in report.story)
+
+
+def test_a_plain_run_has_nothing_to_reassure_about():
+    assert not explain(make_state()).normal
+
+
+@pytest.mark.parametrize("count", [4, 8, 20, 100])
+@pytest.mark.parametrize("spread", [0.01, 0.1])
+def test_pure_noise_is_healthy_in_at_most_one_seed_of_100(count, spread):
+    logs = (
+        rows(*(2 + 2 * spread * np.random.default_rng(seed).standard_normal(count))) for seed in range(100)
+    )
+    assert sum(runlore.explain(log).outcome == "healthy" for log in logs) <= 1

@@ -1,0 +1,126 @@
+"""A report states no more than its numbers show."""
+
+import math
+from math import nan
+
+import pytest
+
+import runlore
+
+from logs import after, closed, cosine, descent, explain, grpo_state, make_state, noisy
+from rule_cases import LOSS, evaluated, saturated, supervised
+
+
+def story(log):
+    return " ".join(runlore.explain(log).story)
+
+
+def rows(*losses):
+    return [{"step": 500 * place, "loss": loss} for place, loss in enumerate(losses, 1)]
+
+
+@pytest.mark.parametrize(
+    ("log", "said"),
+    [
+        (rows(0.249, 0.162, 0.148), "The loss falls from 0.249 to 0.148."),
+        (rows(1.0, 1.06, 0.98, 1.02), "The loss stays between 0.98 and 1.06."),
+        (rows(1.0, 1.6, 0.7, 1.3, 0.9), "goes from 1 to 0.9, with rows between 0.7 and 1.6."),
+        (supervised(loss=noisy(lambda s: descent(s) + max(0, s - 200) / 40)), "then climbs to"),
+        (
+            evaluated(eval_loss=lambda s: 0.6869 + s / 1e6),
+            "best at its first evaluation, 0.6869, and ends at 0.6873.",
+        ),
+    ],
+)
+def test_trend_words_follow_the_numbers(log, said):
+    assert said in story(log)
+
+
+def test_one_lucky_row_of_a_reward_at_its_floor_is_no_fall():
+    reward = lambda s: 0.125 if s <= 4 else 0.0625 * (s % 22 == 0)  # noqa: E731
+    report = explain(grpo_state(reward, 0.0))
+    assert "reward-collapse" not in {finding.rule for finding in report.findings}
+    assert "reward falls" not in " ".join(report.story)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        noisy(lambda _: 2.0),
+        noisy(lambda s: descent(s) + max(0, s - 100) / 150),
+        lambda s: nan if s % 4 else LOSS(s),
+    ],
+)
+def test_a_broken_run_gets_no_forecast(loss):
+    report = explain(make_state(until=300, metrics={"loss": loss}))
+    assert report.forecast is None and "broken" in report.no_forecast
+
+
+def test_the_forecast_starts_from_the_level_that_the_story_gives():
+    report = explain(make_state(until=100))
+    present = report.forecast.verdict.split("present ")[1].split(",")[0]
+    assert f" to {present}" in " ".join(report.story)
+
+
+def test_going_on_is_judged_by_held_out_data():
+    report = explain(
+        make_state(2000, until=800, evaluations={"eval_loss": lambda s: 1.2 + math.exp(-s / 50)})
+    )
+    assert not report.forecast.worth_continuing and "eval_loss has gained little" in report.forecast.verdict
+
+
+def test_no_checkpoint_from_after_the_fault_is_kept():
+    report = explain(
+        evaluated(eval_loss=lambda s: 1 + abs(s - 80) / 200, best_model_checkpoint="checkpoint-100")
+    )
+    assert (report.salvage.last_good_step, report.salvage.checkpoint) == (80, None)
+
+
+def test_a_model_that_never_learned_has_no_checkpoint_to_keep():
+    state = evaluated({"loss": noisy(lambda _: 4.6, 0.005)}, eval_accuracy=after(200, 0.01, 0.012))
+    assert explain(state).salvage.wasted_share == 1
+
+
+def test_nan_from_the_first_row_blames_neither_the_learning_rate_nor_its_schedule():
+    report = explain(supervised(loss=0.0, grad_norm=nan, learning_rate=5e-5))
+    assert "lr_scheduler_type" not in report.recipe
+    assert [finding.rule for finding in report.faults] == ["nan-shown-as-zero-loss"]
+    assert "learning_rate" not in report.faults[0].changes and "Restart" not in report.faults[0].advice
+
+
+def test_an_evaluation_of_the_training_set_is_no_resume():
+    state = make_state(total_flos=1e15)
+    state["log_history"].insert(
+        100, {"step": 200, "train_loss": 1.1, "train_runtime": 3, "train_steps_per_second": 9}
+    )
+    assert not explain(closed(state, total_flos=1e15)).events
+
+
+def test_a_schedule_of_ever_longer_cycles_is_no_resume():
+    def rate(step):
+        start = max(start for start in (0, 50, 150, 350) if start < step)
+        return cosine(step - start, start + 50, warmup=0)
+
+    report = explain(make_state(750, metrics={"learning_rate": rate}))
+    assert report.outcome == "healthy" and "resumed" not in " ".join(report.story)
+
+
+def test_a_warmup_that_the_first_row_rules_out_is_not_called_unseen():
+    state = make_state(
+        every=1, metrics={"learning_rate": lambda s: 1e-4 * (401 - s) / 400}, best_global_step=None
+    )
+    assert "unseen" not in explain(state).recipe["warmup_steps"].why
+
+
+def test_a_gradient_norm_among_larger_ones_is_no_spike():
+    norms = dict(
+        zip(range(40, 401, 40), [12.8, 3, 0.02, 0.005, 0.004, 0.02, 0.003, 0.31, 0.0002, 0.001], strict=True)
+    )
+    assert not explain(make_state(every=40, metrics={"grad_norm": norms.get})).findings
+
+
+def test_the_margin_of_unseen_pairs_comes_from_the_first_epoch():
+    state = saturated(3)
+    for row in state["log_history"]:
+        row["rewards/margins"] += 20 * (row["epoch"] > 1)
+    assert explain(state, options={"dpo-saturated": {"max_epoch": 0.2}}).faults[0].evidence["margin"] == 9
