@@ -13,6 +13,8 @@ from lab import world
 QUIET = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
 # TRL turns it on by default, and renamed it.
 _NO_CHECKPOINTING = {"activation_checkpointing": False}
+# Settings of a recipe that no TrainingArguments has.
+_NO_ARGUMENTS = ("schedule_steps", "kl_coef")
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Bench:
     folder: Path
     models: Path
     seed: int = 0
+    # These win over a case's own.
     arguments: dict[str, Any] = field(default_factory=dict)
     new_callbacks: Callable[[], list[Any]] = list
 
@@ -92,7 +95,11 @@ class Bench:
             "warmup_steps": 5,
             "per_device_train_batch_size": 32,
         }
-        settings = {"max_completion_length": 14, "kl_coef": 0.1, "num_ppo_epochs": 2}
+        settings = {
+            "max_completion_length": 14,
+            "kl_coef": self.arguments.get("kl_coef", 0.1),
+            "num_ppo_epochs": 2,
+        }
         return self._watched(
             PpoTrainer(
                 policy=self._reviewer(),
@@ -108,7 +115,8 @@ class Bench:
         return AutoModelForCausalLM.from_pretrained(world.reviewer(self.models, self.seed))
 
     def _arguments(self, kind: Any, values: dict[str, Any]) -> Any:
-        return kind(str(self.folder), **QUIET | {"seed": self.seed} | values | self.arguments)
+        own = {name: value for name, value in self.arguments.items() if name not in _NO_ARGUMENTS}
+        return kind(str(self.folder), **QUIET | {"seed": self.seed} | values | own)
 
     def _watched(self, trainer: Trainer) -> Trainer:
         trainer.remove_callback(PrinterCallback)

@@ -18,6 +18,10 @@ class Case:
     # The first step whose measurements the fault can touch.
     onset: int = 1
     abrupt: bool = False
+    # The same set-up without the fault. Default: that objective's healthy run.
+    clean: Callable[[Bench], Any] | None = None
+    # Why no rule names it, where that is known.
+    expected_miss: str = ""
 
 
 def _masked(rows: list[dict]) -> list[dict]:
@@ -76,10 +80,13 @@ def _sawtooth(bench: Bench) -> Any:
 
 
 _BLOW_UP, _LATE = ("divergence", "loss-spike"), range(120, 10**6)
+_UNUSUAL = "learning-rate-unusual"
 
 FAULTS = {
-    "rate-too-high": Case(lambda b: b.supervised(learning_rate=3.0, warmup_steps=80), _BLOW_UP),
-    "rate-too-low": Case(lambda b: b.supervised(learning_rate=1e-6), ("not-learning",)),
+    "rate-too-high": Case(lambda b: b.supervised(learning_rate=3.0, warmup_steps=80), (*_BLOW_UP, _UNUSUAL)),
+    "rate-100-times": Case(lambda b: b.supervised(learning_rate=1.0), (*_BLOW_UP, _UNUSUAL)),
+    "rate-a-200th": Case(lambda b: b.supervised(learning_rate=5e-5), (_UNUSUAL,)),
+    "rate-too-low": Case(lambda b: b.supervised(learning_rate=1e-6), ("not-learning", _UNUSUAL)),
     "blow-up": Case(lambda b: with_jolt(b.supervised(), range(120, 122), 3.0), _BLOW_UP, 121, True),
     "nan-batch": Case(
         lambda b: benches.with_nan(b.supervised(), range(120, 121)), ("nan-shown-as-zero-loss",), 120, True
@@ -93,12 +100,18 @@ FAULTS = {
     "frozen-graph": Case(
         lambda b: benches.with_frozen_graph(b.supervised(), _LATE), ("zero-gradient",), 120, True
     ),
-    "overfitting": Case(lambda b: b.supervised(world.chains(64, b.seed)), ("overfitting",)),
+    "overfitting": Case(
+        lambda b: b.supervised(world.chains(64, b.seed)),
+        ("overfitting",),
+        # Of 30, 40, 50, 60 and 80 steps, the length that suits so few rows best.
+        clean=lambda b: b.supervised(world.chains(64, b.seed), max_steps=50, warmup_steps=3),
+    ),
     "unshuffled-sources": Case(
         lambda b: in_order(b.supervised(*_two_sources(b, 1600))), ("unshuffled-data",), 51
     ),
     "short-schedule": Case(
-        lambda b: benches.with_schedule_of(b.supervised(), 75), ("schedule-length-mismatch",)
+        lambda b: benches.with_schedule_of(b.supervised(), b.arguments.get("schedule_steps", 75)),
+        ("schedule-length-mismatch",),
     ),
     "long-warmup": Case(lambda b: b.supervised(warmup_steps=500), ("warmup-too-long",)),
     "resume-without-optimiser": Case(
@@ -109,6 +122,9 @@ FAULTS = {
         ("loss-jump-after-resume",),
         151,
         True,
+        expected_miss=(
+            "Adam's fresh start raises the loss by 4% for a few steps, which is no reason for an alarm"
+        ),
     ),
     "resume-without-scheduler": Case(
         lambda b: _resumed(b, spoil=_forget_scheduler), ("lr-reset-after-resume",), 151, True
@@ -120,7 +136,11 @@ FAULTS = {
     "dpo-wrong-reference": Case(
         lambda b: b.dpo(reference=world.new_model(7)), ("dpo-reference-mismatch",), 1, True
     ),
-    "dpo-rate-too-high": Case(lambda b: b.dpo(learning_rate=5e-2, beta=0.05), ("dpo-chosen-falling",)),
+    "dpo-rate-too-high": Case(
+        lambda b: b.dpo(learning_rate=5e-2, beta=0.05),
+        ("dpo-chosen-falling",),
+        clean=lambda b: b.dpo(beta=0.05),
+    ),
     "ppo-blow-up": Case(
         lambda b: with_jolt(b.ppo(), range(100, 101), 0.3), ("kl-explosion", "reward-collapse"), 101, True
     ),

@@ -15,6 +15,8 @@ WORKS, PARTS = ["film", "book", "play", "show"], ["plot", "cast", "music", "endi
 WORDS = ["<pad>", "<eos>", "the", "was", ",", "and", ".", *KIND, *HARSH, *WORKS, *PARTS]
 WORDS += [f"w{number}" for number in range(64 - len(WORDS))]
 _LENGTH = 24
+# A review has three adjectives.
+MOST_PRAISE = 3
 
 
 def new_model(seed: int) -> LlamaForCausalLM:

@@ -12,15 +12,20 @@ from logs import alarms
 from replay import replay
 
 LOGS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("lab_logs/*.json"))}
-# Adam's fresh start raises the loss by 4% for a few steps, which is no reason for an alarm.
-TOO_MILD = ("resume-without-moments",)
+PLANTED = [
+    pytest.param(
+        name, marks=[pytest.mark.xfail(reason=case.expected_miss, strict=True)] * bool(case.expected_miss)
+    )
+    for name, case in FAULTS.items()
+    if name in LOGS
+]
 
 
 def test_the_logs_are_there():
     assert len(LOGS.keys() & FAULTS) >= 15 and len(LOGS.keys() & CONTROLS) >= 15
 
 
-@pytest.mark.parametrize("name", [name for name in LOGS if name in FAULTS and name not in TOO_MILD])
+@pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_fault_is_named(name):
     assert alarms(runlore.explain(LOGS[name])) & set(FAULTS[name].rules)
 
