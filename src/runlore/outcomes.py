@@ -73,7 +73,7 @@ def is_too_soon(facts: Facts) -> bool:
         return facts.rates.in_warmup or progress.last_step < 0.25 * progress.planned_steps
     if progress.epochs is not None:
         return progress.epochs < 0.5
-    return len(rows) < 20 and progress.last_step < 100
+    return facts.rates.in_warmup or (len(rows) < 20 and progress.last_step < 50)
 
 
 def best_row(signal: Signal) -> int:
@@ -110,7 +110,19 @@ def score_excuses(facts: Facts, since: int, setback: Setback) -> bool:
     score, trend = facts.score.finite, facts.trend(facts.score)
     then = trend.curve.heights[: max(1, int(score.steps.searchsorted(since, side="right")))].min()
     left = abs(then + (facts.score.direction > 0)) if facts.score.full_scale else 1
-    return bool(then - trend.end.height > max(0.001, left * setback.size * (0.02 + 0.09 * setback.size)))
+    return bool(
+        then - trend.end.height
+        > max(min(0.005, 0.04 * left), 0.001, left * setback.size * (0.02 + 0.09 * setback.size))
+    )
+
+
+def later_best_score(facts: Facts, since: int) -> int | None:
+    """The step of the task's best score, if that is a point better than any up to this step."""
+    if len(then := facts.score.finite.between(0, since)):
+        heights = facts.trend(facts.score).curve.heights
+        if heights.min() < heights[: len(then)].min() - 0.01:
+            return int(facts.score.finite.steps[heights.argmin()])
+    return None
 
 
 def fits_closer(facts: Facts, since: int) -> bool:
@@ -121,14 +133,15 @@ def fits_closer(facts: Facts, since: int) -> bool:
         # With no training loss to deny it, a rise after a fall speaks for itself.
         return not len(loss) or since > facts.eval_losses[0].steps[0]
     late = mean(tail(now, 0.2))
-    fell = late < 0.85 * loss.values[0] or gain(facts, loss) > 0.1
+    fell = late < (0.7 if len(loss) > 4 else 0.85) * loss.values[0] or gain(facts, loss) > 0.1
     return fell and late < (mean(tail(then, 0.1)) if len(then) else now[0])
 
 
 def overfits(facts: Facts, signal: Signal) -> bool:
     """Whether a rise of this held-out loss is overfitting, as opposed to another regression."""
     since = int(signal.finite.steps[best_row(signal)])
-    is_other = collapsed_score(facts) or at_chance(facts) or never_gained(facts, signal)
+    leaps = np.diff(facts.trend(signal).curve.heights).max() > math.log(8)
+    is_other = leaps or collapsed_score(facts) or at_chance(facts) or never_gained(facts, signal)
     return fits_closer(facts, since) and not is_other
 
 
@@ -148,12 +161,15 @@ def stopped_at_best(facts: Facts) -> bool:
 def accuracy(facts: Facts) -> Signal | None:
     """The held-out accuracy as a share, without an evaluation from before any training."""
     for score in facts.scores:
-        if (
-            score.measure in ("accuracy", "acc")
-            and len(rows := score.finite.between(1))
-            and rows.values.min() >= 0
-        ):
-            return Signal(rows.steps, rows.values / (score.full_scale or 1), score.name, "score")
+        rows, is_error = score.finite.between(1), score.measure in ("error", "err")
+        if (is_error or score.measure in ("accuracy", "acc")) and score.full_scale and len(rows):
+            shares, name = rows.values.clip(0) / score.full_scale, score.name
+            return Signal(
+                rows.steps,
+                1 - shares.clip(0, 1) if is_error else shares,
+                f"accuracy (by {name})" if is_error else name,
+                "score",
+            )
     return None
 
 
@@ -164,5 +180,6 @@ def at_chance(facts: Facts) -> bool:
         return False
     share, level = mean(tail(score.values, 0.5)), mean(tail(loss.finite.values, 0.3))
     guess = -float(np.log(share))
-    is_still = level > 0.85 * float(np.sort(loss.finite.values[:5])[-2:].min())
+    rows = len(loss.finite)
+    is_still = level > 0.9 * mean(loss.finite.values[rows // 4 : rows // 2])
     return 0 < share < 0.58 and is_still and 0.88 * guess < level < guess * (1.15 + guess / 20)

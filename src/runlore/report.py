@@ -78,6 +78,8 @@ class Do:
     text: str
 
 
+UNKNOWN_CAUSE = "The log does not show the cause."
+
 Action = Set | Scale | Do
 RECOVER = Do('Train with `Guard("recover")`, which skips a NaN batch and undoes a blow-up.')
 

@@ -178,7 +178,8 @@ def assign(keys: tuple[str, ...]) -> dict[Role, list[str]]:
         # A held-out set has a run time of its own, and an auxiliary loss has none.
         timed = {key.removesuffix("runtime") for key in keys if key.endswith("runtime")}
         sets = [key for key in losses if key.startswith("eval_") and key.removesuffix("loss") in timed]
-        roles["eval_loss"] = sets if losses[0] in sets else losses[:1]
+        peers = [key for key in losses if ranks["eval_loss"][key] == ranks["eval_loss"][losses[0]]]
+        roles["eval_loss"] = sets if losses[0] in sets else peers if len(_core(losses[0])) > 1 else losses[:1]
     return roles
 
 

@@ -79,6 +79,28 @@ FAULTY = {
         supervised(loss=noisy(lambda s: 0.5 * 15 ** (s / 400), 0.3)),
         "divergence",
     ),
+    "labels shifted twice, in rows of many steps": (
+        make_state(
+            10_000, every=500, metrics={"loss": lambda s: 6.8 + 1350 / s, "mean_token_accuracy": flat(0.08)}
+        ),
+        "initial-loss-too-high",
+    ),
+    "accuracy at chance while the loss falls": (evaluated(eval_accuracy=flat(0.1, 0.03)), "train-eval-gap"),
+    "an error rate at chance": (evaluated(eval_error_rate=flat(0.9, 0.003)), "train-eval-gap"),
+    "one of two held-out sets explodes": (
+        evaluated(eval_wiki_loss=descent, eval_code_loss=lambda s: 1 + s / 50),
+        "overfitting",
+    ),
+    "a held-out loss that leaps": (evaluated(eval_loss=after(400, 18, descent)), "eval-regression"),
+    "the only score is NaN": (evaluated(eval_accuracy=nan), "non-finite-values"),
+    "a gradient norm that grows without end": (
+        supervised(grad_norm=lambda s: 10 ** max(0, s / 70 - 2)),
+        "grad-norm-spike",
+    ),
+    "a KL that grows without end": (
+        grpo_state(metrics={"kl": lambda s: 10 ** max(-2, s / 50 - 6)}, every=1),
+        "kl-explosion",
+    ),
     "a language model that stays near a blind guess": (
         supervised(loss=lambda s: 10.37 - s / 420),
         "not-learning",
@@ -196,6 +218,11 @@ def test_what_looks_wrong_is_called_normal(state, said):
     report = explain(state)
     assert not alarms(report)
     assert any(said in sentence and "normal" in sentence for sentence in report.story)
+
+
+def test_a_warmup_under_another_key_is_told():
+    rows = [{"step": 10 * place, "loss": 2 - place / 10, "train/lr": place * 1e-5} for place in range(1, 11)]
+    assert "warming up" in " ".join(runlore.explain(rows).story)
 
 
 def test_a_plain_run_has_nothing_to_reassure_about():

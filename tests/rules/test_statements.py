@@ -124,3 +124,24 @@ def test_the_margin_of_unseen_pairs_comes_from_the_first_epoch():
     for row in state["log_history"]:
         row["rewards/margins"] += 20 * (row["epoch"] > 1)
     assert explain(state, options={"dpo-saturated": {"max_epoch": 0.2}}).faults[0].evidence["margin"] == 9
+
+
+def test_a_slow_collapse_is_dated_from_its_peak():
+    reward = noisy(lambda s: 0.2 + s / 333 if s < 200 else max(0.1, 0.8 - (s - 200) / 140))
+    finding = explain(grpo_state(reward, 0.0)).findings
+    collapse = next(one for one in finding if one.rule == "reward-collapse")
+    assert collapse.evidence["peak"] > 0.7 and collapse.spans[0][0] < 250
+    assert "reward-flat" not in {one.rule for one in finding}
+
+
+def test_the_story_and_the_finding_give_one_final_loss():
+    report = explain(supervised(loss=noisy(after(160, lambda s: 9 - (s - 160) / 45, descent))))
+    final = report.findings[0].message.split("ends near ")[1].split(",")[0]
+    assert f"jumps back, and comes to {final}" in " ".join(report.story)
+
+
+def test_no_steps_are_called_wasted_that_gave_the_best_score():
+    report = explain(
+        evaluated(eval_loss=lambda s: 0.35 + s / 400, eval_accuracy=lambda s: 0.82 + s / 24_000, epochs=10)
+    )
+    assert report.faults[0].rule == "overfitting" and report.salvage is None

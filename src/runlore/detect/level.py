@@ -91,7 +91,7 @@ class Curve:
             wide = min(wide, bend * (1 + 30 / (rows - 2) ** 2))
         # Rows that alternate zigzag more than they scatter.
         scatter = min(_zigzag(heights), float(heights[rows // 3 :].std()) if rows >= 20 else math.inf)
-        return max(wide, scatter * (1 + 8 / rows)) * math.sqrt(copies)
+        return max(wide, scatter * (1 + 10 / rows)) * math.sqrt(copies)
 
 
 def _heights(signal: Signal) -> tuple[Floats, float]:

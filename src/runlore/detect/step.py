@@ -28,6 +28,12 @@ def closing_jump(trend: Trend, least: float, fewest_rows: int = 2) -> Setback | 
         if median(later) - level > size and gap > size - least * 1.5 and gap > 0:
             copies = copies_of_each(heights)
             error = max(noise(before[::copies]), 1e-9) * math.sqrt(copies / min(rows, onset, 4))
+            if (
+                later[0] - before[-1] < 0.6 * (median(later) - level)
+                and (slow := trend.setback).onset < onset
+            ):
+                # It is the end of a climb, which began earlier.
+                return replace(slow, best=replace(slow.best, error=error), end=replace(slow.end, error=0))
             best = replace(curve.level(max(0, onset - 10), onset), height=level, error=error)
             end = replace(curve.level(onset, count), height=median(later), error=0)
             return Setback(trend.start_before(onset), best, end, onset)

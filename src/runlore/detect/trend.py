@@ -9,7 +9,7 @@ from runlore.detect.level import Curve, Level
 from runlore.stats import final_stretch, running_median
 
 # Errors by which a gain must stand clear. The best of several stretches is taken, hence so many.
-_CLEAR = 3.6
+_CLEAR = 3.8
 # However much evaluations scatter, each is the true score of its checkpoint.
 _MOST_HELD_OUT_ERROR = 0.1
 
@@ -56,8 +56,8 @@ class Trend:
         self.best = min(curve.lowest(self.end.rows), *early, self.end, key=lambda x: x.height + 2 * x.error)
         # From the first third to the last; above zero is worse.
         self.change = self.thirds[1].height - self.thirds[0].height
-        # The levels to quote: the fewest rows that give the present to within 3%, and a start to match.
-        latest = min(self.end.rows, math.ceil(min(curve.error(1) / 0.03, 1e4) ** 2))
+        # The levels to quote: the fewest rows that give the present to within 1.5%, and a start to match.
+        latest = min(self.end.rows, math.ceil(min(curve.error(1) / 0.015, 1e4) ** 2))
         self.latest = curve.level(rows - latest, rows)
         self.first = curve.level(0, min(self.start.rows, latest))
 
@@ -101,6 +101,10 @@ class Trend:
         error = math.hypot(*(level.error for level in self.thirds))
         quick = self.start.height - self.end.height - 2 * (self.start.error + self.end.error)
         return max(-self.change, quick) < within and 2 * error - min(self.change, within) < 3 * within
+
+    def ending(self, setback: Setback) -> float:
+        """The present level as logged, from the rows since the onset."""
+        return self.curve.level(max(self.latest.first, setback.onset), len(self.curve)).value
 
     @property
     def setback(self) -> Setback:

@@ -25,13 +25,14 @@ def as_it_stands(run: Run) -> Run:
         name: series if name in _CLOCKS else _without(series, undone, averaged=not is_held_out(name))
         for name, series in run.metrics.items()
     }
-    rate = run["learning_rate"]
+    logged = run.signal("learning_rate")
+    rate: Series = logged
     for item in run.interventions:
         if item.factor != 1 and len(rate):
             rate = Series(
                 rate.steps, np.where(rate.steps > item.step, rate.values / item.factor, rate.values)
             )
-            metrics["learning_rate"] = rate
+            metrics[logged.name] = rate
     return replace(run, metrics={name: series for name, series in metrics.items() if len(series)})
 
 

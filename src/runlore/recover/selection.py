@@ -23,7 +23,9 @@ def selection_settings(run: Run) -> Recipe:
         return {}
     # A metric that merely passed through the value is not the one.
     names = [n for n in names if best in (np.nanmin(run[n].values), np.nanmax(run[n].values))] or names
-    why = "best_metric is one of its values" + (f", as of {len(names) - 1} more" if len(names) > 1 else "")
+    why = "best_metric is one of its values" + (
+        f", and of {len(names) - 1} more metrics" if len(names) > 1 else ""
+    )
     recipe = {"metric_for_best_model": Setting(names[0], "exact" if len(names) == 1 else "likely", why)}
     values = run[names[0]].finite.values
     if values.min() < values.max() and best in (values.min(), values.max()):

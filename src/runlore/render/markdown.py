@@ -63,7 +63,7 @@ def _finding(report: Report, finding: Finding) -> list[str]:
         f"- **{finding.severity}** `{finding.rule}`{f' ({place})' if place else ''}: "
         f"{inline(finding.message)}",
         *(
-            f"  - {'Likely' if rank == 0 else 'Or'}: {inline(cause)}"
+            f"  - {'Perhaps' if rank else 'Why'}: {inline(cause)}"
             for rank, cause in enumerate(finding.causes)
         ),
         f"  - **Do:** {inline(finding.advice)}",

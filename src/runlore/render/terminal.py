@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import dataclass
 
 from runlore.render import parts
-from runlore.report import Finding, Report
+from runlore.report import UNKNOWN_CAUSE, Finding, Report
 from runlore.rules import Rule
 from runlore.words import printable
 
@@ -102,9 +102,10 @@ def _finding(report: Report, finding: Finding, screen: Screen) -> list[str]:
         f"{title}  {screen.paint(parts.place(report, finding), 'dim')}".rstrip(),
         *screen.wrap(finding.message, "    "),
     ]
-    for rank, cause in enumerate(finding.causes, 1):
+    for place, cause in enumerate(finding.causes):
         lines += screen.wrap(
-            cause, f"    {'Why:' if rank == 1 else '':4} " + (f"{rank}. " if len(finding.causes) > 1 else "")
+            cause + " It may be:" * (cause == UNKNOWN_CAUSE and len(finding.causes) > 1),
+            "         - " if place else "    Why: ",
         )
     return lines + screen.wrap(finding.advice, "    Do:  ")
 

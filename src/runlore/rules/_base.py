@@ -9,7 +9,7 @@ from typing import Any
 
 from runlore.recover import Facts
 from runlore.recover.objective import PREFERENCE, REINFORCEMENT
-from runlore.report import RECOVER, Action, Do, Finding, Scale, Set, Severity, Span
+from runlore.report import RECOVER, UNKNOWN_CAUSE, Action, Do, Finding, Scale, Set, Severity, Span
 from runlore.roles import usual_key
 
 __all__ = ["RECOVER", "REINFORCEMENT", "Do", "Facts", "Scale", "Set"]
@@ -101,8 +101,7 @@ class Rule:
         if len(tested) == 1:
             return self.page.causes
         possible = [cause for cause, fits in tested if fits is None]
-        lead = "The log does not show the cause."
-        return (f"{lead} Candidates: {possible[0]}", *possible[1:]) if possible else (lead,)
+        return (UNKNOWN_CAUSE, *possible)
 
 
 def rule(objectives: Sequence[str], **traits: Any) -> Callable[[Callable[..., Findings]], Rule]:

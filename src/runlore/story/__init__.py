@@ -24,8 +24,10 @@ def tell(facts: Facts, findings: Sequence[Finding], forecast: Forecast | None) -
         *course.components(facts),
     ]
     if forecast:
+        digits = 3 if number(forecast.low) != number(forecast.high) else 5
         sentences.append(
             f"Expect a training loss of about {number(forecast.value)} at the planned end "
-            f"(90% interval {number(forecast.low)} to {number(forecast.high)}). {forecast.verdict}"
+            f"(90% interval {number(forecast.low, digits)} to {number(forecast.high, digits)}). "
+            f"{forecast.verdict}"
         )
     return tuple(sentences)

@@ -76,6 +76,12 @@ def _course(facts: Facts, signal: Signal) -> str:
         return f"is {number(values[0])} in every row"
     if went_back and back.gain > 0.2 and trend.was_better:
         down, up = ("falls", "climbs") if signal.direction < 0 else ("rises", "falls")
+        # After a blow-up it may be on its way back.
+        up = (
+            up
+            if abs(values - back.best.value)[back.onset :].argmax() > (len(values) - back.onset) / 2
+            else "jumps back, and comes"
+        )
         return f"{down} from {start} to about {number(back.best.value)}, then {up} to {end}"
     is_monotone = (moves >= 0).all() or (moves <= 0).all()
     is_better = signal.direction * (last.value - first.value) > 0
@@ -160,13 +166,10 @@ def _component_course(facts: Facts, part: Signal) -> str:
     if not np.ptp(values):
         return f"is always {number(values[0])}"
     if not trend.is_better:
-        fall = trend.setback
-        is_worse = fall.score > 4 and fall.size > 0.05
-        return (
-            f"falls from about {number(fall.best.value, 2)} to {number(last, 2)}"
-            if is_worse
-            else f"averages {number(mean(values), 2)}"
-        )
+        early, late = trend.thirds
+        if late.above(early) > 4 and trend.change > 0.05:
+            return f"falls from about {number(early.value, 2)} to {number(late.value, 2)}"
+        return f"averages {number(mean(values), 2)}"
 
     def reaches(level: float, window: int) -> int:
         return int((running_median(values, max(3, window)) >= level - 0.1 * (level - first)).argmax())

@@ -32,7 +32,14 @@ def verdict(facts: Facts, findings: Sequence[Finding], not_checked: Sequence[Not
             f"and no fault was found{caveat}."
         )
     doubts = [finding.rule for finding in findings if finding.casts_doubt]
-    why = f"see the note on {listing(doubts)}" if doubts else "the log does not show that it learned"
+    main = facts.reward if facts.is_reinforcement else facts.loss
+    seems_to_gain = len(main) > 1 and facts.trend(main).change < -0.05
+    why = (
+        "its rows are too few or too noisy to prove that it learned"
+        if seems_to_gain
+        else "the log does not show that it learned"
+    )
+    why = f"see the note on {listing(doubts)}" if doubts else why
     return f"Unclear: no fault is certain, but {why}. {_what_to_log(facts)}"
 
 
@@ -44,10 +51,10 @@ def _what_to_log(facts: Facts) -> str:
         return "Give the log from its first step."
     if not facts.eval_losses and not facts.scores:
         wanted.append("a held-out loss or score")
-    elif max(len(signal) for signal in (*facts.eval_losses, *facts.scores)) < 5 or facts.scores:
+    elif max(len(signal) for signal in (*facts.eval_losses, *facts.scores)) < 5:
         wanted.append("more evaluations, the first before training")
     else:
-        wanted.append("a held-out score of the task")
+        wanted.append("an evaluation before training" if facts.scores else "a held-out score of the task")
     later = (
         "Let it run longer, and log"
         if is_too_soon(facts) and facts.progress.status == "unfinished"

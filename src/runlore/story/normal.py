@@ -83,7 +83,8 @@ def _of_losses(facts: Facts, faults: set[str]) -> Iterator[str]:
 def _of_any_run(facts: Facts, faults: set[str]) -> Iterator[str]:
     run, progress, norm = facts.run, facts.progress, facts.run.signal("grad_norm")
     odd, rates = norm.steps[non_finite(norm)], run.signal("learning_rate").values
-    if "fp16-overflow-stall" not in faults and len(odd) and len(odd) <= max(3, len(norm) // 5):
+    is_sane = np.isfinite(run.signal("loss").at(odd)).all()
+    if "fp16-overflow-stall" not in faults and is_sane and len(odd) and len(odd) <= max(3, len(norm) // 5):
         steps = listing([f"{step:,}" for step in odd[:100].tolist()], 3)
         yield (
             f"grad_norm is not finite at {run.unit}{'s' * (len(odd) > 1)} {steps}. Beside a sane loss "
@@ -124,7 +125,7 @@ def _of_any_run(facts: Facts, faults: set[str]) -> Iterator[str]:
 def _dips_at_epoch_ends(facts: Facts) -> bool:
     values, epochs = facts.loss.values, facts.epochs_at(facts.loss.steps)
     rows = np.flatnonzero(np.diff(np.floor(epochs[:-1] + 1e-9)) > 0) + 1
-    dips = values[rows] < 0.75 * np.minimum(values[rows - 1], values[rows + 1])
+    dips = (values[rows] > 0) & (values[rows] < 0.75 * np.minimum(values[rows - 1], values[rows + 1]))
     return 2 <= len(rows) <= len(values) / 4 and mean(dips) > 0.8
 
 

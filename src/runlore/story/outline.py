@@ -82,7 +82,7 @@ def extent(facts: Facts) -> Iterator[str]:
 
 
 def schedule(facts: Facts) -> Iterator[str]:
-    rates, logged = facts.rates, facts.run["learning_rate"].finite.values
+    rates, logged = facts.rates, facts.run.signal("learning_rate").finite.values
     if rates.in_warmup:
         state = (
             "is still warming up, at"
@@ -114,6 +114,8 @@ def _schedule_sentence(found: Schedule, facts: Facts) -> str:
             if warmup
             else f"Its learning rate is constant at {peak}."
         )
+    if warmup >= (facts.progress.planned_steps or math.inf):
+        return f"Its learning rate{hedge} {start}, which is the whole run or more."
     floor = f" to {number(found.lowest)}" if found.lowest > 0.001 * found.peak else ""
     return (
         f"Its learning rate{hedge} {start}{',' if warmup else ''} {'then' if warmup else 'and'} follows "

@@ -5,7 +5,7 @@ import numpy as np
 
 from runlore.rules._base import DESCENDING, Do, Facts, Findings, found, rule
 from runlore.rules._settings import evaluate_by_steps
-from runlore.stats import mean, median, noise
+from runlore.stats import mean, median
 from runlore.words import count, percent
 
 _MOST_EPOCHS = 30
@@ -32,15 +32,16 @@ def epoch_staircase(facts: Facts, *, min_drop: float = 0.1) -> Findings:
             continue
         ends += 1
         earlier, before, after, later = (mean(part if len(part) else parts[2]) for part in parts)
-        error = noise(loss.values[edges[0] : edges[2]]) * math.sqrt(2 / len(parts[1]))
+        error = float(np.diff(loss.values[edges[0] : edges[2]]).std()) / math.sqrt(len(parts[1]))
         if 0 < before < 1.15 * earlier and before - after > max(
             min_drop * before, 2 * (earlier - before), 2 * (after - later), 3 * error
         ):
             drops[loss.span(edges[2] - 1, edges[2])] = 1 - after / before
     if drops and 3 * len(drops) >= ends:
         message = (
-            f"The loss drops by about {percent(median(np.array(list(drops.values()))))} at "
-            f"{count(len(drops), 'epoch end')}, as the model meets examples it has seen. That is normal."
+            f"At {count(len(drops), 'epoch end')} the loss is about "
+            f"{percent(median(np.array(list(drops.values()))))} lower in the quarter of an epoch after "
+            "than in the one before, as the model meets examples it has seen. By itself that is normal."
         )
         advice = (
             []

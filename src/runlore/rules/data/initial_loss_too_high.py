@@ -9,7 +9,8 @@ def initial_loss_too_high(facts: Facts, *, min_loss: float = 5) -> Findings:
     """A language model starts far worse than a pretrained one should.
 
     Signature: In a log with token accuracy, the first loss is above `min_loss`. It is a warning if the loss
-    is still above half of that a quarter into the plan, and a note if it comes down.
+    is still above 0.7 of that (half, from a start above 8) a quarter into the plan, and a note if it comes
+    down.
     Causes:
     - Labels are shifted twice, or padding counts as labels. If so, few tokens are right at first.
     - A missing BOS token, the wrong chat template, or new tokens whose embeddings are untrained.
@@ -21,10 +22,13 @@ def initial_loss_too_high(facts: Facts, *, min_loss: float = 5) -> Findings:
     if not facts.from_start or not len(loss):
         raise Unchecked("the log lacks the start of the run")
     first, last = float(loss.values[0]), facts.trend(loss).end.value
-    # A first row that averages many steps of a new model has some accuracy already.
-    is_new = first < 12.8 and last < 0.97 * first and (accuracy < (0.03 if loss.steps[0] <= 50 else 0.12))
+    # A new model has some accuracy already in a first row of many steps, and goes on to gain much more.
+    gains = float(facts.run.signal("token_accuracy").values[-1]) > 3 * accuracy
+    is_new = (
+        first < 12.8 and last < 0.97 * first and gains and accuracy < (0.05 if loss.steps[0] <= 50 else 0.12)
+    )
     if first > min_loss and not (is_new or (is_new_model(facts) and not (first > 9 and accuracy > 0.05))):
-        stays = last > min_loss / 2 and not outcomes.is_too_soon(facts)
+        stays = last > min_loss * (0.5 if first > 8 else 0.7) and not outcomes.is_too_soon(facts)
         yield found(
             "warning" if stays else "note",
             f"The loss starts at {number(first)} with token accuracy {number(accuracy, 2)}, where a "

@@ -1,5 +1,6 @@
 import math
 
+from runlore import outcomes
 from runlore.rules._base import SUPERVISED, Facts, Findings, found, require_rows, rule
 from runlore.stats import final_stretch, median, running_median
 from runlore.words import number, percent
@@ -10,8 +11,8 @@ def label_leakage(facts: Facts, *, max_loss: float = 0.05) -> Findings:
     """The model predicts unseen data almost perfectly at once, so it may be seeing its targets.
 
     Signature: Within the first third of the first epoch the loss falls from three times `max_loss` to below
-    it, and stays. It is a warning if that takes 30 steps or fewer and it goes on to a fifth of that, or if a
-    language model began no better than a blind guess. Otherwise it is a note.
+    it, and stays. It is a warning if that takes 30 steps or fewer (50 from a loss above 1.5) and it goes on
+    to a fifth of that, or if a language model began no better than a blind guess. Otherwise it is a note.
     Causes:
     - The answer is in the input, or a broken causal mask lets the model see it.
     - Duplicated rows, or padding counted as labels.
@@ -34,16 +35,21 @@ def label_leakage(facts: Facts, *, max_loss: float = 0.05) -> Findings:
     step, epoch = int(loss.steps[onset]), float(facts.epochs_at(loss.steps[onset : onset + 1])[0])
     accuracy = median(facts.run.signal("token_accuracy").finite.between(step).values)
     length = facts.progress.planned_steps or facts.run.last_step
-    is_at_once = facts.run.has_steps and step <= min(30, max(0.05 * length, 3 * loss.interval))
-    if (epoch < 1 / 3 or (math.isnan(epoch) and step <= 0.1 * length)) and (accuracy > 0.98 or is_at_once):
-        is_perfect = median(loss.values[onset : onset + max(5, len(loss) // 5)]) < max_loss / 5
+    is_perfect = median(loss.values[onset : onset + max(5, len(loss) // 5)]) < max_loss / 5
+    is_early = epoch <= 0.12 or step <= (0.12 if math.isnan(epoch) else 0.08 * (loss.values[0] > 2)) * length
+    is_odd = is_perfect and is_early and not facts.scores
+    few = min(50 if loss.values[0] > 1.5 else 30, max(0.05 * length, 3 * loss.interval))
+    is_at_once = facts.run.has_steps and step <= few and not outcomes.improves(facts, facts.score)
+    if (epoch < 1 / 3 or (math.isnan(epoch) and step <= 0.1 * length)) and (
+        accuracy > 0.98 or is_at_once or is_odd
+    ):
         yield found(
             "warning" if (is_at_once and is_perfect) or loss.values[0] > 8 else "note",
             f"The loss falls from {number(loss.values[0])} to under {number(max_loss)} by {facts.at(step)}"
             f"{f', {percent(epoch)} into the first epoch' if epoch > 0 else ''}. Is the task that easy, "
             "or can the model see the answers?",
             spans=[loss.span(onset)],
-            doubt=is_at_once,
+            doubt=bool(is_at_once or is_odd),
             epoch=epoch,
             token_accuracy=accuracy,
         )

@@ -22,6 +22,8 @@ def unshuffled_data(facts: Facts, *, min_shift: float = 0.2, min_score: float = 
     loss = facts.loss
     require_rows(len(loss), 40, loss.name)
     moves, reach = shifts(loss, min_shift, min_score)
+    # A loss near zero moves by any share.
+    moves = {step: size for step, size in moves.items() if abs(size) > 0.1 * facts.trend(loss).start.value}
     first, last = loss.span()
     slack = max(
         0.01,
@@ -38,7 +40,12 @@ def unshuffled_data(facts: Facts, *, min_shift: float = 0.2, min_score: float = 
         for a in epochs
     )
     # With few rows in an epoch, one repeat may be chance.
-    recurs = (2 * slack) ** repeats < 0.2
+    # A sawtooth only ever jumps up, and does so often.
+    most = 5 if any(moves[step] < 0 for step in epochs) else 2
+    per_epoch = len(epochs) / max(facts.progress.epochs or 1, 1)
+    recurs = (
+        (2 * slack * max(per_epoch, 1)) ** repeats < 0.2 and 3 * repeats >= len(epochs) and per_epoch <= most
+    )
     jumps_up = sum(moves[step] > 0 for step in epochs) > 1 and loss.values[5:].max() < 4 * median(loss.values)
     if len(epochs) <= 30 and (recurs or jumps_up):
         yield found(

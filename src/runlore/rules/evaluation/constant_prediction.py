@@ -49,7 +49,7 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
         *change,
         *(shorter_warmup(facts, facts.progress.planned_steps) if is_high and not facts.warmup_end else []),
         Do("Check a few labels by eye, and count the examples of each class."),
-        spans=[rows.span(onset if was_good else 0)],
+        spans=[rows.span(onset) if was_good else (0, rows.span()[1])],
         holds=[is_high or (None if rate > low or not rate else False), None, None],
         good_until=int(rows.steps[outcomes.best_row(score)]) if was_good else 0,
         doubt=True,

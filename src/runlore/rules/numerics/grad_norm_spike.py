@@ -19,7 +19,7 @@ def grad_norm_spike(facts: Facts, *, min_ratio: float = 10, min_growth: float = 
 
     Signature: A note for rows `min_ratio` times above the median of the rows before them. A warning if the
     median of the last tenth is `min_growth` times that of every earlier quarter while the loss or reward gets
-    worse.
+    worse, or 20 times that whatever they do.
     Causes:
     - A learning rate near the limit of stability.
     - Data that gets harder or noisier.
@@ -31,17 +31,14 @@ def grad_norm_spike(facts: Facts, *, min_ratio: float = 10, min_growth: float = 
     norm = norm if norm.values.all() else norm[norm.values != 0]
     require_rows(len(norm), 8, "grad_norm")
     quality, late = facts.reward if facts.is_reinforcement else facts.loss, norm[-max(1, len(norm) // 10) :]
-    earlier = max(map(median, np.array_split(norm.values, 4)[:3]))
-    if (
-        len(norm) >= 40
-        and len(quality)
-        and median(late.values) > min_growth * earlier > 0
-        and facts.trend(quality).setback.size > 0.05
-        and facts.trend(quality).setback.score > 2
-    ):
+    quarters = list(map(median, np.array_split(norm.values, 4)))
+    fall = facts.trend(quality).setback if len(quality) else None
+    hurts = bool(fall and fall.size > 0.05 and fall.score > 2)
+    earlier = max(quarters[:3] if hurts else quarters[:2])
+    if len(norm) >= 40 and median(late.values) > min_growth * (1 if hurts else 20) * earlier > 0:
         message = (
             f"The usual grad_norm grows from {number(earlier)} to {number(median(late.values))} by "
-            f"{facts.at(late.steps[0])}, and {quality.name} gets worse with it."
+            f"{facts.at(late.steps[0])}{f', and {quality.name} gets worse with it' * hurts}."
         )
         yield found(
             "warning",

@@ -21,8 +21,8 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Find
     Causes:
     - transformers 4.46 or 4.47, which scale some models' losses wrongly.
     - A model or `compute_loss` that accepts `num_items_in_batch` and ignores it.
-    Fix: Upgrade transformers, and divide a custom loss by `num_items_in_batch`. The model usually still
-    converges, but clipping bites harder.
+    Fix: Divide a custom loss by `num_items_in_batch`, and avoid transformers 4.46 and 4.47. The model usually
+    still converges, but clipping bites harder.
     Harmless: A summed loss such as CTC, where `eval_loss` is as large, and the smaller gap that dropout
     leaves.
     """
@@ -56,7 +56,9 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Find
     elif len(per_miss) >= 3 and median(per_miss) > _MOST_LOSS_PER_MISS and median(loss.values) > 2:
         sign = f"A loss of {number(median(loss.values))} is far too high for its token accuracy"
     elif not np.isfinite(accuracy).any() and facts.objective != "dpo":
-        raise Unchecked("no eval_loss")
+        raise Unchecked(
+            "needs an eval_loss between two rows of loss" if facts.eval_losses else "no eval_loss"
+        )
     else:
         return
     known = (

@@ -18,13 +18,20 @@ from runlore.stats import median
 from runlore.words import number
 
 
-@rule(DESCENDING, needs=["loss"], shows=WORSE, explains=ANY_OUTCOME, abrupt=True, seen=True)
+@rule(
+    DESCENDING,
+    needs=["loss"],
+    shows=WORSE,
+    explains=[*ANY_OUTCOME, "unshuffled-data"],
+    abrupt=True,
+    seen=True,
+)
 def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) -> Findings:
     """The loss jumped far above its recent level.
 
     Signature: A row lies `min_score` robust deviations and `min_ratio` times above the median of the rows
-    before it. It is a warning if the loss doubled and took 5 rows or 100 steps to come back, or if it leaps
-    to ten times its start more than once. Otherwise it is a note.
+    before it. It is a warning if the loss doubled and took 5 rows (or two rows and 100 steps) to come back,
+    or if it leaps to ten times its start more than once. Otherwise it is a note.
     Causes:
     - A learning rate near the limit of stability. If so, the loss takes several rows to come back.
     - Bad batches, such as rows with corrupt targets. If so, each spike is over within a row.
@@ -49,7 +56,7 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     first, last = loss.span(worst.first, worst.last)
     has_tail = any(spike.last - spike.first >= 2 for spike in shown)
     ending = (
-        f"is back by {facts.at(loss.steps[worst.last + 1])}"
+        f"is down to {number(loss.values[worst.last + 1])} by {facts.at(loss.steps[worst.last + 1])}"
         if worst.recovered
         else "is not back when the log ends"
     )
@@ -77,7 +84,9 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
 
 def _lasts(facts: Facts, spike: Spike) -> bool:
     steps = int(facts.loss.steps[spike.last]) - step_before(facts.loss, spike.first)
-    is_long = spike.last - spike.first >= 4 or (facts.run.has_steps and steps >= 100)
+    is_long = spike.last - spike.first >= 4 or (
+        spike.last > spike.first and facts.run.has_steps and steps >= 100
+    )
     # A loss near zero doubles easily. The last step of a log may be one hard batch, as any other may.
     is_high = spike.peak >= max(2 * spike.level, 0.5 * median(facts.loss.values[:5]))
     is_unhealed = (

@@ -25,7 +25,7 @@ from runlore.words import number
     DESCENDING,
     needs=["loss"],
     shows=WORSE,
-    explains=ANY_OUTCOME,
+    explains=[*ANY_OUTCOME, "unshuffled-data"],
     abrupt=True,
     live_rows=8,
     mended_by_rollback=True,
@@ -40,6 +40,7 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     - Too high a learning rate. If so, the climb begins while the rate is near its peak.
     - A bad stretch of data, or one unlucky update. If so, the jump is sudden, at a rate that the run had
       already withstood.
+    - Data that gets harder, or a term of the loss that grows.
     Fix: Restart from before the climb with a lower `learning_rate`, and warm up.
     Harmless: A spike that recovered, harder data while `eval_loss` still falls, and GRPO's rising loss.
     """
@@ -61,8 +62,9 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     # Held-out loss also improves on the way back from a blow-up, which does not excuse the blow-up.
     better = outcomes.better_above(facts, step_before(loss, climb.onset))
     better = better if loss.values[climb.onset :].max() < 3 * end else None
+    end = trend.ending(climb)
     message = (
-        f"The loss climbs from {facts.at(onset)} on and ends near {number(end)}, "
+        f"From {facts.at(onset)} on the loss stays above its earlier level: it ends near {number(end)}, "
         f"against {number(low)} around {facts.at(best)}."
     )
     say = partial(found, lowest=low, lowest_step=best, final=end)
@@ -74,7 +76,10 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
         return
     # Many calm rows before a jump clear a flat rate too.
     is_cleared = had_withstood(facts, onset) or (climb is jump and climb.onset > 0.5 * len(loss) > 20)
-    is_sudden = loss.values[climb.onset : climb.onset + 2].max() > low + 0.7 * (end - low) and climb.onset > 4
+    is_sudden = (
+        loss.values[climb.onset : climb.onset + 2].max() > low + 0.7 * (climb.end.value - low)
+        and climb.onset > 4
+    )
     is_accident = bool(is_sudden and is_cleared)
     yield say(
         "error" if climb.size > least else "warning",
@@ -83,6 +88,6 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
         *([] if facts.warmup_end or is_accident else shorter_warmup(facts, facts.progress.planned_steps)),
         *[RECOVER] * bool(is_sudden),
         spans=[loss.span(climb.onset)],
-        holds=[(bool(facts.peak_rate) and not is_cleared) or None, is_accident or None],
+        holds=[not is_cleared if facts.peak_rate else None, is_accident or None, None],
         good_until=step_before_bad_update(facts, loss, climb.onset),
     )

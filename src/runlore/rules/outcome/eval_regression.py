@@ -32,7 +32,7 @@ def eval_regression(facts: Facts, *, min_fall: float = 0.05, min_rise: float = 0
     # A score that keeps most of a large gain has only wobbled.
     fall = fall if fall and fall.size > min(fall.gain / 2, outcomes.COLLAPSE) else None
     is_grave = bool(fall and fall.size > (outcomes.COLLAPSE if score.full_scale else math.log(2)))
-    for loss in facts.eval_losses[:1] if not is_grave and not facts.is_reinforcement else ():
+    for loss in facts.eval_losses if not is_grave and not facts.is_reinforcement else ():
         rise = outcomes.held_out_setback(facts, loss, math.log1p(min_rise))
         best = int(loss.finite.steps[outcomes.best_row(loss)]) if rise else 0
         if rise and not outcomes.overfits(facts, loss) and not outcomes.score_excuses(facts, best, rise):

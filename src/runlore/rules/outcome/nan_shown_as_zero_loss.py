@@ -53,6 +53,9 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
     # With the Trainer's filter off, a batch without labels shows as NaN beside a norm of 0.
     if not len(dead := loss[onset:]) or (not onset and len(norms) and not norms.values.any()):
         return
+    if len(dead) == 1 and non_finite(loss[:onset]).any():
+        # It has come back before.
+        return
     witnesses = [norm] if len(norm.between(dead.steps[0])) else facts.eval_losses
     proof = next(
         (
@@ -82,7 +85,7 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
     good = step_before(known, final_stretch(non_finite(known))) if len(known) and good else good
     yield found(
         "error" if len(dead) > 1 else "warning",
-        f"The loss is {'exactly 0.0' if np.isfinite(dead.values[-1]) else 'NaN'} from "
+        f"The loss is {'exactly 0.0' if np.isfinite(dead.values[-1]) else number(dead.values[-1])} from "
         f"{facts.at(dead.steps[0])} on "
         f"({count(len(dead), 'row')}){f', after {number(loss.values[onset - 1])}' if onset else ''}. "
         + (

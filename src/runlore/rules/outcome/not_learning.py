@@ -25,7 +25,7 @@ from runlore.words import number, percent
     DESCENDING,
     needs=["loss"],
     shows=STUCK,
-    explains=["eval-frozen", "eval-regression", "best-checkpoint-lost"],
+    explains=["eval-frozen", "best-checkpoint-lost"],
     seen=True,
 )
 def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
@@ -37,7 +37,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     held-out signal improves.
     Causes:
     - Too low a learning rate. If so, it is no higher than the lowest that is usual.
-    - Too high a learning rate, which wrecks a pretrained model at once. If so, it is far above the usual.
+    - Too high a learning rate. If so, it is far above the usual.
     - Few weights are trained, or they are held in bf16, which loses small updates.
     - The labels do not go with the inputs.
     Fix: Bring `learning_rate` into the usual range. Count the trainable weights, and decode one batch.

@@ -31,9 +31,10 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
     """Held-out loss rises while training loss falls.
 
     Signature: Held-out loss ends `min_rise` above its lowest, beyond its noise, and the model fits its
-    training data ever closer. It is a warning if two evaluations show it and the rise is twice that large, or
-    steady. It is a note if a task's score gains enough meanwhile, or if early stopping ended the run before
-    the loss rose by half. Without evaluation, 10 epochs that end near zero loss get a note.
+    training data ever closer. It is a warning if two evaluations show it and the rise is twice that large:
+    less if it is steady, more if it is noisy or a score is logged. It is a note if a task's score gains
+    enough meanwhile, or if early stopping ended the run before the loss rose by half. Without evaluation, 10
+    epochs that end near zero loss get a note.
     Causes:
     - Too many passes over too little data. If so, the rise comes as the model sees the data again.
     - Too high a learning rate, or held-out data unlike the training data. If so, the rise comes within the
@@ -87,10 +88,10 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
         rise=ratio(last - low, abs(low)),
         spans=[held_out.span(row)],
     )
+    # A score that holds makes a small rise matter less.
     is_steady = rise.score > 6 and len(held_out) - rise.onset >= 3
-    is_clear = outcomes.is_confirmed(facts, signal, rise) and (
-        is_steady or rise.size > (2 if rise.score > 3 else 4) * min_rise
-    )
+    factor = 4 if rise.score <= 3 else 2.8 if facts.scores else 1.4 if is_steady else 2
+    is_clear = outcomes.is_confirmed(facts, signal, rise) and rise.size > factor * min_rise
     if outcomes.score_excuses(facts, best, rise):
         advice = Do(f"Judge, and choose the checkpoint, by {facts.score.name}.")
         yield say(
@@ -99,7 +100,7 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
             advice,
             doubt=rise.size > 0.4,
         )
-    elif 2 * len(rises) <= len(facts.eval_losses):
+    elif 2 * len(rises) <= len(facts.eval_losses) and rise.size < math.log(2):
         yield say(
             "note", f"{message} Other held-out sets do not get worse.", Do("Check how much that set matters.")
         )
@@ -115,7 +116,18 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
             "note",
             message,
             Do("Prefer the best checkpoint to the last, and stop if the rise goes on."),
-            doubt=rise.size > 0.14,
+            doubt=rise.size > 0.11,
+        )
+    elif (top := outcomes.later_best_score(facts, best)) is not None:
+        advice = Do(
+            f"If only {facts.score.name} matters, keep the checkpoint of {facts.at(top)}. For sound "
+            f"probabilities, stop at {facts.at(best)}."
+        )
+        yield say(
+            "warning",
+            f"{message} {facts.score.name} gains little for that.",
+            advice,
+            holds=[epochs > 1.05 or None, None],
         )
     else:
         is_first_pass = 0 < epochs <= 1.05

@@ -42,7 +42,9 @@ def reward_collapse(facts: Facts, *, min_loss: float = 0.5, min_score: float = 6
     reward = facts.reward
     require_rows(len(reward), 5, reward.name)
     trend = facts.trend(reward)
-    for fall in filter(None, (closing_jump(trend, 0.15, 3), trend.setback)):
+    for fall in sorted(
+        filter(None, (closing_jump(trend, 0.15, 3), trend.setback)), key=lambda fall: fall.onset
+    ):
         if (
             fall.size > max(min_loss * fall.gain, 0.1)
             and fall.score > min_score
@@ -71,8 +73,8 @@ def reward_collapse(facts: Facts, *, min_loss: float = 0.5, min_score: float = 6
     yield found(
         "error",
         f"{reward.name} is about {number(fall.best.value)} near "
-        f"{facts.at(reward.steps[fall.best.end - 1])}, falls from "
-        f"{facts.at(onset)} on and ends near {number(fall.end.value)}.",
+        f"{facts.at(reward.steps[(fall.best.first + fall.best.end - 1) // 2])}, falls from "
+        f"{facts.at(onset)} on and ends near {number(trend.ending(fall))}.",
         *[Scale("learning_rate", 1 / 2)] * (not is_accident),
         RECOVER if is_sudden else stronger_penalty(facts),
         spans=[reward.span(fall.onset)],
@@ -80,5 +82,5 @@ def reward_collapse(facts: Facts, *, min_loss: float = 0.5, min_score: float = 6
         good_until=step_before_bad_update(facts, reward, fall.onset),
         start=trend.start.value,
         peak=fall.best.value,
-        final=fall.end.value,
+        final=trend.ending(fall),
     )

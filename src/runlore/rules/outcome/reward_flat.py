@@ -18,7 +18,7 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Findings:
     is not logged, between rows). It is a note if a part of the reward rises, or early in the plan.
     Causes:
     - Too low a learning rate, such as 1e-6 on LoRA. If so, `kl` stays under about 0.001.
-    - A noisy or uninformative reward, or stale weights in the sampler. If so, `kl` shows that the policy
+    - A noisy or uninformative reward, or stale weights in the sampler. If so, `kl` grows, so the policy
       moves.
     Fix: Check on logged completions that the reward tells good from bad, and use more prompts per step.
     Harmless: A short run, and a plateau after a rise.
@@ -34,12 +34,14 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Findings:
     hidden = (2 * math.hypot(early.error, late.error) - trend.change) * trend.curve.unit
     if (
         trend.was_better
-        or early.above(late) > 2
+        or not -3 < early.above(late) < 2
+        or trend.start.above(late) > 2.5
         or hidden > (mean(spread) / 2 if len(spread) else reward.values.std()) + 1e-8
     ):
         return
     rising = [name for name, part in facts.tasks.items() if outcomes.improves(facts, part)]
-    kl = median(tail(facts.run.signal("kl").finite.values, 0.2))
+    drift = facts.run.signal("kl").finite.values
+    kl = median(tail(drift, 0.2))
     # A reward that never varies gives no gradient at any rate.
     is_still = kl < 0.001 and bool(np.ptp(reward.values))
     is_early = facts.run.last_step < 0.5 * (facts.progress.planned_steps or 0)
@@ -50,7 +52,7 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Findings:
         + (f" Of its parts, {listing(rising)} rose." if rising else ""),
         *[Scale("learning_rate", 10)] * is_still,
         spans=[reward.span()],
-        holds=[is_still if kl == kl else None, kl > 0.01 or None],
+        holds=[is_still if kl == kl else None, kl > 0.01 + 2 * median(drift[:3]) or None],
         early=early.value,
         late=late.value,
     )

@@ -16,8 +16,9 @@ from runlore.words import number, percent
 def train_eval_gap(facts: Facts, *, max_share: float = 0.1) -> Findings:
     """The model fits its training data and nothing else.
 
-    Signature: The training loss ends under `max_share` of its start, while held-out accuracy stays at chance,
-    or held-out loss never improves and stays as high as the training loss began.
+    Signature: The training loss ends under `max_share` of its start, while held-out loss never improves and
+    stays as high as the training loss began. Where held-out accuracy stays at chance, six times that share is
+    enough.
     Causes:
     - The answer leaks into the training input. If so, the loss is that low within the first epoch.
     - Far too little data. If so, it takes many epochs to get that low.
@@ -29,14 +30,16 @@ def train_eval_gap(facts: Facts, *, max_share: float = 0.1) -> Findings:
     loss = facts.loss
     require_rows(len(loss), 2, loss.name)
     start, end = facts.trend(loss).start.value, facts.trend(loss).end.value
+    accuracy = outcomes.accuracy(facts)
+    share = max_share * (6 if accuracy else 1)
     held_out = facts.eval_losses[0] if facts.eval_losses else facts.run.signal("eval_loss")
     lowest = float(held_out.finite.values.min()) if len(held_out.finite) else math.nan
-    if not 0 < end < max_share * start or not facts.from_start or outcomes.better_above(facts):
+    if not 0 < end < share * start or not facts.from_start or outcomes.better_above(facts):
         return
-    accuracy = outcomes.accuracy(facts)
     if accuracy:
         # One answer in K is right at a loss of ln K, which is where an untrained model starts.
-        is_bad = accuracy.values.max() < min(0.6, 1.25 * math.exp(-start) + 0.02)
+        is_untrained = not lowest < 0.6 if len(held_out.finite) else start > 0.55
+        is_bad = is_untrained and accuracy.values.max() < min(0.6, 1.25 * math.exp(-start) + 0.02)
         signal, sign = accuracy, f"never gets above {percent(accuracy.values.max())}"
         evidence = {"best": accuracy.values.max()}
     else:
@@ -48,7 +51,7 @@ def train_eval_gap(facts: Facts, *, max_share: float = 0.1) -> Findings:
         is_bad = bool(never_fell and lowest > (2 if rises else 0.85) * start and not is_fair)
         signal, sign, evidence = held_out, f"never gets below {number(lowest)}", {"best": lowest}
     if is_bad:
-        epoch = float(facts.epochs_at(loss.steps[loss.values < max_share * start][:1])[0])
+        epoch = float(facts.epochs_at(loss.steps[loss.values < share * start][:1])[0])
         yield found(
             "warning",
             f"The training loss falls from {number(start)} to {number(end)}, but {signal.name} {sign}.",

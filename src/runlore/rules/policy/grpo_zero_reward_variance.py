@@ -1,5 +1,5 @@
 from runlore import outcomes
-from runlore.rules._base import GROUPED, STUCK, Facts, Findings, found, rule
+from runlore.rules._base import GROUPED, STUCK, Do, Facts, Findings, found, rule
 from runlore.rules._spans import steps_covered
 from runlore.series import Series
 from runlore.stats import final_stretch, mean, running_median, tail
@@ -40,6 +40,7 @@ def grpo_zero_reward_variance(facts: Facts, *, min_share: float = 0.75) -> Findi
         "note" if is_brief else "error" if share > 0.98 and not is_solved else "warning",
         f"In the later half of the log, {percent(share)} of groups give all their samples the same "
         f"reward{f' (mean {number(level)})' * bool(len(facts.reward))}, and so no gradient.",
+        *[Do("Stop here, or go on with harder prompts.")] * is_solved,
         spans=[shares.span(onset)],
         holds=[(abs(level) < 0.1 and not is_solved) or None, is_solved, None],
         share=share,

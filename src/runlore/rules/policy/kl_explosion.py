@@ -6,7 +6,7 @@ from runlore.rules._base import RECOVER, REINFORCEMENT, WORSE, Do, Facts, Findin
 from runlore.rules._settings import had_withstood, stronger_penalty
 from runlore.rules._spans import spans_of
 from runlore.series import Series
-from runlore.stats import mean, median, tail
+from runlore.stats import head, mean, median, tail
 from runlore.words import count, number
 
 # PPO's KL is summed over a sequence, where GRPO's is a mean over its tokens.
@@ -42,7 +42,8 @@ def kl_explosion(facts: Facts, *, min_kl: float = 1, min_ratio: float = 10) -> F
     if not (kl.values > floor).any():
         return
     # A long window, so that a climb over some dozens of rows does not raise its own bar.
-    far, usual = far_above(kl.values, min_ratio, 101)
+    far, _ = far_above(kl.values, min_ratio, 101)
+    far |= kl.values > min_ratio * max(floor, median(head(kl.values, 0.5)))
     if not (high := (kl.values > floor) & (far | (kl.values > 100 * floor))).any():
         return
     peak, onset, rows = int((kl.values * high).argmax()), int(kl.steps[high][0]), int(high.sum())
@@ -62,11 +63,9 @@ def kl_explosion(facts: Facts, *, min_kl: float = 1, min_ratio: float = 10) -> F
         "warning" if is_grave else "note",
         f"{signal.name} reaches {'infinity' if kl.values[peak] >= 1e100 else number(kl.values[peak])} at "
         f"{facts.at(kl.steps[peak])}"
-        + f", against a usual {number(usual[peak])}"
-        * bool(peak)
-        + f". It is far up in {count(rows, 'row')}, and "
-        f"{'is high at the end' if kl.values[-1] > floor else 'comes back'}.",
-        *(advice[is_accident:] if is_grave else [Do("Nothing, while such peaks stay rare.")]),
+        f", and ends at {number(kl.values[-1])}. Its median is {number(median(kl.values))}, and it stands "
+        f"out in {count(rows, 'row')}.",
+        *(advice[is_accident:] if is_grave else [Do(f"Nothing, while {reward.name} holds up.")]),
         spans=spans_of(kl, high, bridge=2),
         holds=[stays and not is_accident, is_accident, not stays],
         peak=kl.values[peak],

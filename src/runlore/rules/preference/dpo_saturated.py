@@ -12,7 +12,7 @@ from runlore.words import number, percent
 def dpo_saturated(facts: Facts, *, max_epoch: float = 0.1, min_margin: float = 5) -> Findings:
     """The pairs are told apart almost at once, so something trivial separates them.
 
-    Signature: Five rows in a row have accuracy of 0.99 and a loss under 0.05, beginning before epoch
+    Signature: Five rows in a row have accuracy of 0.9 and a loss under 0.05, beginning before epoch
     `max_epoch`, and the margin passes `min_margin` within the first epoch.
     Causes:
     - A surface cue such as length. If so, `logps/chosen` and `logps/rejected` are far apart from the start.
@@ -23,7 +23,7 @@ def dpo_saturated(facts: Facts, *, max_epoch: float = 0.1, min_margin: float = 5
     run, loss = facts.run, facts.run.signal("loss")
     require_rows(len(loss), 5, loss.name)
     solved, epochs = (
-        (run.signal("accuracy").at(loss.steps) >= 0.99) & (loss.values < 0.05),
+        (run.signal("accuracy").at(loss.steps) >= 0.9) & (loss.values < 0.05),
         facts.epochs_at(loss.steps),
     )
     first = next((first for first, last in true_spans(solved) if last - first >= 4), None)
