@@ -69,6 +69,8 @@ def is_too_soon(facts: Facts) -> bool:
     progress, rows = facts.progress, facts.run[facts.main_metric or ""]
     if progress.status == "finished" or (progress.epochs or 0) >= 2:
         return False
+    if not facts.rates.in_warmup and progress.last_step - facts.warmup_end >= max(2000, facts.warmup_end):
+        return False
     if progress.planned_steps:
         return facts.rates.in_warmup or progress.last_step < 0.25 * progress.planned_steps
     if progress.epochs is not None:
@@ -112,7 +114,7 @@ def score_excuses(facts: Facts, since: int, setback: Setback) -> bool:
     left = abs(then + (facts.score.direction > 0)) if facts.score.full_scale else 1
     return bool(
         then - trend.end.height
-        > max(min(0.005, 0.04 * left), 0.001, left * setback.size * (0.02 + 0.09 * setback.size))
+        > max(min(0.005, 0.04 * left), 0.001, left * setback.size * (0.02 + 0.14 * setback.size))
     )
 
 

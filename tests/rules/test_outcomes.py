@@ -101,6 +101,22 @@ FAULTY = {
         grpo_state(metrics={"kl": lambda s: 10 ** max(-2, s / 50 - 6)}, every=1),
         "kl-explosion",
     ),
+    "a language model that learns only word frequencies": (
+        supervised(loss=noisy(lambda s: 7.2 + 5 * math.exp(-s / 10), 0.002)),
+        "not-learning",
+    ),
+    "a low accuracy that never changes while held-out loss drifts down": (
+        evaluated({"loss": None}, eval_loss=lambda s: 0.8 - s / 4000, eval_accuracy=0.45),
+        "constant-prediction",
+    ),
+    "short spikes that recur and grow": (
+        supervised(loss=lambda s: {100: 1.5, 240: 5}.get(s) or flat(0.5, 0.02)(s) + 0.2 * math.exp(-s / 50)),
+        "loss-spike",
+    ),
+    "thousands of flat steps, early in a long plan": (
+        make_state(100_000, until=8000, every=100, metrics={"loss": flat(1.0986)}),
+        "not-learning",
+    ),
     "a language model that stays near a blind guess": (
         supervised(loss=lambda s: 10.37 - s / 420),
         "not-learning",
@@ -138,6 +154,15 @@ def test_a_long_warmup_is_only_a_note_where_the_run_learned_well():
     rate = {"learning_rate": lambda s: cosine(s, 400, warmup=300)}
     assert explain(supervised(**rate)).outcome == "healthy"
     assert alarms(explain(supervised(loss=noisy(lambda s: 2 - s / 2000), **rate))) == {"warmup-too-long"}
+
+
+def test_five_rows_that_each_fall_show_learning():
+    assert runlore.explain(rows(2.1, 1.7, 1.5, 1.45, 1.38)).outcome == "healthy"
+
+
+def test_a_quick_small_gain_is_not_called_no_gain():
+    loss = noisy(lambda s: 1.2 + 0.25 * math.exp(-s / 25), 0.1)
+    assert not alarms(explain(make_state(every=1, metrics={"loss": loss})))
 
 
 def test_a_run_that_never_fitted_does_not_overfit():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from runlore.detect.level import Curve, Level
-from runlore.stats import final_stretch, running_median
+from runlore.stats import Floats, final_stretch, running_median
 
 # Errors by which a gain must stand clear. The best of several stretches is taken, hence so many.
 _CLEAR = 3.8
@@ -87,7 +87,7 @@ class Trend:
         return (
             self.start.height - self.end.height > least
             and not is_lost
-            and self._gains_on(self._closings, least)
+            and (self._gains_on(self._closings, least) or _falls_in_order(self.curve.heights))
         )
 
     @property
@@ -99,7 +99,8 @@ class Trend:
     def is_flat(self, within: float) -> bool:
         """Whether it gained less than that share, and the error could not hide three times as much."""
         error = math.hypot(*(level.error for level in self.thirds))
-        quick = self.start.height - self.end.height - 2 * (self.start.error + self.end.error)
+        last = self.thirds[1]
+        quick = max(x.height - last.height - 2 * math.hypot(x.error, last.error) for x in self._openings)
         return max(-self.change, quick) < within and 2 * error - min(self.change, within) < 3 * within
 
     def ending(self, setback: Setback) -> float:
@@ -120,3 +121,12 @@ class Trend:
         near = np.flatnonzero(heights[onset : onset + 2 * end.rows] > bar)
         onset = min(onset + int(near[0]) if len(near) else onset, len(heights) - 1)
         return Setback(self.start_before(best.first), best, end, onset)
+
+
+def _falls_in_order(heights: Floats) -> bool:
+    """Kendall's test, for rows too few to show their noise. Under 1% of shuffles pass it."""
+    rows = len(heights)
+    if not 5 <= rows <= 30:
+        return False
+    falls = np.triu(np.sign(heights[:, None] - heights)).sum()
+    return bool(falls / math.sqrt(rows * (rows - 1) * (2 * rows + 5) / 18) > (2.4 if rows < 7 else 2.8))

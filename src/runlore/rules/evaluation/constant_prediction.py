@@ -23,7 +23,7 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
 
     Signature: Accuracy and loss stay at those of a guess; or F1 is what one answer for everything gives. Or,
     over the last `min_evaluations` evaluations, F1 or MCC is 0, or a flat loss goes with a word error rate of
-    1 or with one low accuracy.
+    1 or with one low accuracy; or an accuracy of a half or less never changes over twice as many.
     Causes:
     - Too high a learning rate. If so, it is well above the usual, or the model was good at first.
     - Wrong or shuffled labels, or inputs that do not tell the classes apart.
@@ -100,6 +100,10 @@ def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
             and 0 < share <= 0.7
             and median(later) > -0.93 * math.log(share)
         )
+        is_always = onset == 0 and len(same) >= 2 * least
+        # Answers that are mostly wrong would have changed now and then if the input mattered.
+        if accuracy and score.name == accuracy.name and is_always and 0 < share <= 0.5:
+            return score, onset, f"{exactly}."
         if is_flat and (is_guess or (value == 1 and score.measure in ("wer", "cer"))):
             return score, onset, f"{exactly}, and the loss stays near {number(median(later))}."
     if accuracy and outcomes.at_chance(facts):

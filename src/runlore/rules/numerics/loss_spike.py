@@ -31,7 +31,8 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
 
     Signature: A row lies `min_score` robust deviations and `min_ratio` times above the median of the rows
     before it. It is a warning if the loss doubled and took 5 rows (or two rows and 100 steps) to come back,
-    or if it leaps to ten times its start more than once. Otherwise it is a note.
+    if it leaps to ten times its start more than once, or if it doubles more than once and once reaches five
+    times its start. Otherwise it is a note.
     Causes:
     - A learning rate near the limit of stability. If so, the loss takes several rows to come back.
     - Bad batches, such as rows with corrupt targets. If so, each spike is over within a row.
@@ -49,7 +50,10 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
         for s in every
         if _lasts(facts, s) or (s.is_gross and (len(gross) > 1 or s.peak > 100 * loss.values[0]))
     ]
-    shown = grave or [spike for spike in every if spike.peak > 2 * spike.level]
+    doubled = [spike for spike in every if spike.peak > 2 * spike.level]
+    if len(doubled) > 1 and any(s.peak > 5 * max(s.level, median(loss.values[:5])) for s in doubled):
+        grave = [spike for spike in every if spike in doubled or spike in grave]
+    shown = grave or doubled
     if not shown or (not grave and len(shown) > 3 + len(loss) // 200):
         return
     worst = max(shown, key=lambda spike: spike.peak)

@@ -29,12 +29,12 @@ from runlore.words import number, percent
     seen=True,
 )
 def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
-    """The loss never fell.
+    """The loss never fell, or stalled before the model had learned anything.
 
     Signature: The loss gains less than `min_fall`, from its very first rows too, and its noise could not hide
     three times that; or it stays that close to ln K for up to 12 classes; or a language model ends its plan
-    within a sixth of the loss of a blind guess. It is a note in the first quarter of the plan, and where a
-    held-out signal improves.
+    within a sixth of the loss of a blind guess, or stalls where word frequencies alone put it. It is a note
+    in the first quarter of the plan, and where a held-out signal improves.
     Causes:
     - Too low a learning rate. If so, it is no higher than the lowest that is usual.
     - Too high a learning rate. If so, it is far above the usual.
@@ -69,6 +69,8 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
             f"and is still {number(trend.latest.value)} with {percent(done)} of the plan run."
         )
         better = None
+    elif stall := _stall(facts):
+        message, better = stall, outcomes.better_above(facts, int(loss.steps[len(loss) // 4]))
     else:
         return
     say = partial(found, first_fifth=mean(head(loss.values, 0.2)), last_fifth=mean(tail(loss.values, 0.2)))
@@ -94,3 +96,17 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
                 None,
             ],
         )
+
+
+def _stall(facts: Facts) -> str | None:
+    """A model that knows only how common each token is loses 6 to 8, and gets there in a few steps."""
+    rest = facts.loss.between(int(facts.loss.steps[len(facts.loss) // 4]))
+    if len(rest) < 9 or facts.loss.values[0] < 9 or facts.objective != "supervised":
+        return None
+    trend = facts.trend(facts.loss.only(rest))
+    if not (6 < trend.end.value < 8 and trend.is_flat(0.005) and trend.change < 0.02):
+        return None
+    return (
+        f"The loss falls from {number(facts.loss.values[0])} and then stays near {number(trend.end.value)} "
+        f"from {facts.at(rest.steps[0])} on. If this is a language model, word frequencies alone give that."
+    )

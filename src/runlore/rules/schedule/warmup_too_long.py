@@ -15,8 +15,9 @@ from runlore.words import count, number, percent
 def warmup_too_long(facts: Facts, *, min_share: float = 0.4) -> Findings:
     """Most of the run went by below the learning rate that was asked for.
 
-    Signature: The warmup takes `min_share` of the planned steps. It is a note from three quarters of that
-    share, and where the run learned well; but a warmup that outlasts a run with more to gain is a warning.
+    Signature: The warmup takes `min_share` of the planned steps, and at least 10. It is a note from three
+    quarters of that share, and where the run learned well; but a warmup that outlasts a run with more to gain
+    is a warning.
     Causes:
     - A fixed `warmup_steps` carried over to a smaller dataset or a larger batch. If so, it is a round number.
     - A ratio applied to a wrong step count.
@@ -32,7 +33,7 @@ def warmup_too_long(facts: Facts, *, min_share: float = 0.4) -> Findings:
     is_shown = (len(rate) > 1 and rate.values[0] < rate.values.max()) or (
         known and known.certainty in ("given", "exact")
     )
-    if not is_shown or warmup < max(5, 0.75 * min_share * planned):
+    if not is_shown or warmup < max(10, 0.75 * min_share * planned):
         return
     message = (
         f"The warmup takes {warmup:,} of {count(planned, facts.run.unit)} ({percent(warmup / planned)})."
