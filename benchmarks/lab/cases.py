@@ -152,7 +152,11 @@ FAULTS = {
     ),
     "grpo-length-cap": Case(lambda b: b.grpo(max_completion_length=6), ("completions-hit-cap",), 1, True),
     "grpo-blow-up-at-beta-0": Case(
-        lambda b: with_jolt(b.grpo(beta=0.0), range(80, 81), 0.3), ("reward-collapse",), 81, True
+        lambda b: with_jolt(b.grpo(beta=0.0), range(80, 81), 0.3),
+        ("reward-collapse",),
+        81,
+        True,
+        clean=lambda b: b.grpo(beta=0.0),
     ),
 }
 
