@@ -13,7 +13,7 @@ _MOST_SIGNALS = 50
 
 @dataclass(frozen=True)
 class Source:
-    """Where a run was read from, and what had to be mended to read it."""
+    """Where a run was read from, and what had to be repaired to read it."""
 
     path: str
     format: str

@@ -145,3 +145,25 @@ def test_no_steps_are_called_wasted_that_gave_the_best_score():
         evaluated(eval_loss=lambda s: 0.35 + s / 400, eval_accuracy=lambda s: 0.82 + s / 24_000, epochs=10)
     )
     assert report.faults[0].rule == "overfitting" and report.salvage is None
+
+
+def test_an_evaluation_from_long_before_the_end_is_not_called_the_end():
+    log = [{"step": s, "loss": 3 - s / 50} for s in range(10, 101, 10)]
+    log += [{"step": s, "eval_loss": v} for s, v in ((20, 2.6), (40, 2.2), (60, 2.21))]
+    assert "2.21 at its last evaluation, step 60" in story(sorted(log, key=lambda row: row["step"]))
+
+
+def test_a_spike_is_dated_from_the_first_row_of_its_rise():
+    state = supervised(loss=lambda s: {200: 0.7, 202: 2, 204: 3}.get(s) or noisy(lambda _: 0.5, 0.01)(s))
+    assert [f.spans for f in explain(state).findings if f.rule == "loss-spike"] == [((200, 204),)]
+
+
+def test_health_by_the_training_loss_says_that_held_out_loss_gained_nothing():
+    verdict = explain(evaluated(eval_loss=lambda s: 1 + s / 40_000)).verdict
+    assert verdict.startswith("Healthy: loss fell") and "eval_loss gains nothing" in verdict
+
+
+@pytest.mark.parametrize(("epochs", "is_hedged"), [(1, False), (8, True)])
+def test_saving_each_epoch_is_only_suggested_where_an_epoch_had_passed(epochs, is_hedged):
+    state = make_state(epochs=epochs, save_steps=500, metrics={"loss": after(200, nan, LOSS)})
+    assert ("each epoch" in explain(state).salvage.advice) == is_hedged

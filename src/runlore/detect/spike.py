@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runlore.stats import Flags, Floats, median, noise, trailing_median
+from runlore.stats import Flags, Floats, final_stretch, median, noise, trailing_median
 
 _BASELINE_ROWS, _MOST_SPIKES = 31, 200
 # A row this many times above both its neighbour and the start is a spike, however rough the series.
@@ -14,6 +14,8 @@ _GROSS = 10
 
 @dataclass(frozen=True)
 class Spike:
+    # The rise begins at `onset`, and is far enough to count from `first`.
+    onset: int
     first: int
     last: int
     level: float
@@ -59,6 +61,8 @@ def spikes(values: Floats, min_ratio: float, min_score: float) -> list[Spike]:
             math.log(peak / level) > min_score * local and peak > values[:first][-_BASELINE_ROWS:].max()
         )
         if is_clear or gross[first]:
-            found.append(Spike(first, last, level, peak, bool(back.any()), bool(gross[first])))
+            rising = values[max(found[-1].last + 1 if found else 1, first - 3) : first] > level + slack
+            onset = first - (len(rising) - final_stretch(rising))
+            found.append(Spike(onset, first, last, level, peak, bool(back.any()), bool(gross[first])))
             rows = rows[rows > last]
     return found

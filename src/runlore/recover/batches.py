@@ -23,6 +23,8 @@ class _Epoch:
     steps: float
     # Micro-batches over accumulation, in lowest terms, where the epoch counter is exact.
     fraction: Fraction | None = None
+    # The last step that it holds for, where the counter goes back.
+    until: int | None = None
 
 
 def batch_settings(run: Run, objective: str) -> Recipe:
@@ -44,17 +46,22 @@ def batch_settings(run: Run, objective: str) -> Recipe:
             round(batch.value * epoch.steps), "estimate", "batch x steps per epoch"
         )
     if epochs := _planned_epochs(run, epoch):
-        recipe["num_train_epochs"] = Setting(epochs, "likely", "max_steps / steps per epoch")
+        whole = (state.max_steps or 0) // epochs
+        why = (
+            "max_steps / steps per epoch"
+            if epoch and epoch.steps == whole
+            else f"max_steps / {whole:,} whole steps"
+        )
+        recipe["num_train_epochs"] = Setting(epochs, "likely", why)
     return recipe
 
 
 def _steps_per_epoch(epoch: _Epoch) -> Setting:
+    why = "from the epoch counter" + (f", up to step {epoch.until:,}" if epoch.until else "")
     if epoch.fraction is None:
-        return Setting(
-            round(epoch.steps, 1 if epoch.steps < 100 else None), "estimate", "from the epoch counter"
-        )
+        return Setting(round(epoch.steps, 1 if epoch.steps < 100 else None), "estimate", why)
     value = int(epoch.fraction) if epoch.fraction.denominator == 1 else round(epoch.steps, 7)
-    return Setting(value, "exact", "from the epoch counter")
+    return Setting(value, "exact", why)
 
 
 def _epoch_length(run: Run) -> _Epoch | None:
@@ -64,6 +71,7 @@ def _epoch_length(run: Run) -> _Epoch | None:
     # After a resume with other settings, the counter no longer follows from the step.
     drops = np.flatnonzero(series.values[1:] < 0.7 * series.values[:-1])
     series = series[: drops[0] + 1] if len(drops) else series
+    until = int(series.steps[-1]) if len(drops) else None
     series = series[(series.steps > 0) & (series.values > 1e-15)]
     points = list(zip(series.steps[:200].tolist(), series.values[:200].tolist(), strict=True))
     unrounded = [(step, epoch) for step, epoch in points if abs(epoch - round(epoch, 8)) > 1e-13]
@@ -73,13 +81,13 @@ def _epoch_length(run: Run) -> _Epoch | None:
         exact_rows = points if len(unrounded) > 1 or "stateful_callbacks" in state.fields else []
         inside = [(step, epoch) for step, epoch in [*unrounded, *exact_rows] if epoch % 1]
         if fraction := _exact_length(inside, points):
-            return _Epoch(float(fraction), fraction)
+            return _Epoch(float(fraction), fraction, until)
     if unrounded:
-        return _Epoch(unrounded[-1][0] / unrounded[-1][1])
+        return _Epoch(unrounded[-1][0] / unrounded[-1][1], until=until)
     if not len(series) or series.values[-1] < 0.1:
         return None
     # Over many rows, the rounding of each averages out.
-    return _Epoch(float((series.steps * series.values).sum() / (series.values**2).sum()))
+    return _Epoch(float((series.steps * series.values).sum() / (series.values**2).sum()), until=until)
 
 
 def _exact_length(inside: list[tuple[int, float]], points: list[tuple[int, float]]) -> Fraction | None:

@@ -100,7 +100,9 @@ class Rule:
             return tuple(shown)
         if len(tested) == 1:
             return self.page.causes
-        possible = [cause for cause, fits in tested if fits is None]
+        possible = [
+            cause.replace(". If so, ", ". The sign to look for: ") for cause, fits in tested if fits is None
+        ]
         return (UNKNOWN_CAUSE, *possible)
 
 

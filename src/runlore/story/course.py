@@ -149,7 +149,13 @@ def held_out(facts: Facts) -> Iterator[str]:
                 if row
                 else "is best at its first evaluation"
             )
-            yield f"{signal.name} {where}, {best}, and ends at {last}."
+            is_stale = rows.steps[-1] < 0.9 * facts.run.last_step
+            end = (
+                f"is {last} at its last evaluation, {facts.at(rows.steps[-1])}"
+                if is_stale
+                else f"ends at {last}"
+            )
+            yield f"{signal.name} {where}, {best}, and {end}."
 
 
 def components(facts: Facts) -> Iterator[str]:

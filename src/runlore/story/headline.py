@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from runlore.outcomes import evidence_of_learning, is_too_soon
 from runlore.recover import Facts
 from runlore.report import Finding, NotChecked
+from runlore.roles import Signal
 from runlore.story.course import ends
 from runlore.verdict import judge
 from runlore.words import count, listing, number
@@ -29,7 +30,7 @@ def verdict(facts: Facts, findings: Sequence[Finding], not_checked: Sequence[Not
         return (
             f"Healthy: {signal.name} {'rose' if last > first else 'fell'} from {number(first)} to "
             f"{number(last)}, "
-            f"and no fault was found{caveat}."
+            f"and no fault was found{caveat}.{_reservation(facts, findings, signal)}"
         )
     doubts = [finding.rule for finding in findings if finding.casts_doubt]
     main = facts.reward if facts.is_reinforcement else facts.loss
@@ -41,6 +42,16 @@ def verdict(facts: Facts, findings: Sequence[Finding], not_checked: Sequence[Not
     )
     why = f"see the note on {listing(doubts)}" if doubts else why
     return f"Unclear: no fault is certain, but {why}. {_what_to_log(facts)}"
+
+
+def _reservation(facts: Facts, findings: Sequence[Finding], signal: Signal) -> str:
+    """What a reader of "healthy" should still know about the held-out data."""
+    if noted := [f.rule for f in findings if f.rule in ("overfitting", "eval-regression")]:
+        return f" See the note on {listing(noted)}."
+    held_out = next((one for one in (facts.score, *facts.eval_losses) if len(one.finite) > 1), None)
+    if held_out and not signal.is_held_out and facts.trend(held_out).change >= 0:
+        return f" But {held_out.name} gains nothing on its first evaluations."
+    return ""
 
 
 def _what_to_log(facts: Facts) -> str:

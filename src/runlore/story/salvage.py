@@ -46,10 +46,8 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
     elif _saves_by_steps(facts) and good >= (facts.run.state.save_steps or 0):
         advice = "By `save_total_limit`, the checkpoints from before then were deleted."
     elif _saves_by_steps(facts):
-        advice = (
-            f"With `save_steps={facts.run.state.save_steps}` nothing was saved by then, "
-            "unless it saved each epoch."
-        )
+        caveat = ", unless it saved each epoch" * (good + 1 > (facts.setting("steps_per_epoch") or 0))
+        advice = f"With `save_steps={facts.run.state.save_steps}` nothing was saved by then{caveat}."
     else:
         advice = f"{verb} the last checkpoint saved by then; the log does not say which were."
     return Salvage(good, checkpoint, confirmed, share, f"{wasted}, after step {good:,}. {advice}")

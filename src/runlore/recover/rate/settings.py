@@ -63,9 +63,7 @@ def _warmup_why(proof: Proof) -> str:
 def _no_rising_row(rates: Observed) -> str:
     first = rates.steps[rates.values > 0][0]
     return (
-        f"it is at its peak by step {first:.0f}"
-        if first <= 2
-        else f"unseen: no row has a rate before step {first:,.0f}"
+        f"it is at its peak by step {first:.0f}" if first <= 2 else f"unseen: fitted from step {first:,.0f}"
     )
 
 

@@ -19,7 +19,7 @@ def epoch_staircase(facts: Facts, *, min_drop: float = 0.1) -> Findings:
     over twice the fall between neighbouring quarters and beyond the noise.
     Causes:
     - The model recognises examples that it has seen once. A higher learning rate makes the steps sharper.
-    Fix: Judge by held-out data: after the first epoch, training loss says little about quality.
+    Fix: Choose the checkpoint by held-out data, since such drops need not mean a better model.
     Harmless: Always, unless `eval_loss` rises at the same places, which is `overfitting`.
     """
     loss = facts.loss

@@ -62,8 +62,8 @@ def grad_norm_spike(facts: Facts, *, min_ratio: float = 10, min_growth: float = 
     yield found(
         "note",
         f"grad_norm spikes at {facts.run.unit}{'s' * (len(steps) > 1)} {listing(steps)}, up to "
-        f"{number(norm.values[worst])} against a usual {number(levels[worst])}.",
-        Do("Look at those batches only if the loss or reward suffers there too."),
+        f"{number(norm.values[worst])} against about {number(levels[worst])} in the rows before.",
+        Do("Nothing, unless the loss or reward suffers there too."),
         spans=spans_of(norm, spiking),
         spikes=int(spiking.sum()),
         peak=norm.values[worst],

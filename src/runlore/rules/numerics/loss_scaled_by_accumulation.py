@@ -21,8 +21,8 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Find
     Causes:
     - transformers 4.46 or 4.47, which scale some models' losses wrongly.
     - A model or `compute_loss` that accepts `num_items_in_batch` and ignores it.
-    Fix: Divide a custom loss by `num_items_in_batch`, and avoid transformers 4.46 and 4.47. The model usually
-    still converges, but clipping bites harder.
+    Fix: Divide a custom loss by `num_items_in_batch`, or upgrade if you are on transformers 4.46 or 4.47. The
+    model usually still converges, but clipping bites harder.
     Harmless: A summed loss such as CTC, where `eval_loss` is as large, and the smaller gap that dropout
     leaves.
     """

@@ -57,7 +57,7 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     if not shown or (not grave and len(shown) > 3 + len(loss) // 200):
         return
     worst = max(shown, key=lambda spike: spike.peak)
-    first, last = loss.span(worst.first, worst.last)
+    first, last = loss.span(worst.onset, worst.last)
     has_tail = any(spike.last - spike.first >= 2 for spike in shown)
     ending = (
         f"is down to {number(loss.values[worst.last + 1])} by {facts.at(loss.steps[worst.last + 1])}"
@@ -75,7 +75,7 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
         f"{number(worst.peak)}, and {ending}."
         + (f" It is the highest of {len(shown):,} spikes." if len(shown) > 1 else ""),
         *(advice if grave else [Do("Nothing, unless spikes grow more frequent.")]),
-        spans=[loss.span(spike.first, spike.last) for spike in shown[:50]],
+        spans=[loss.span(spike.onset, spike.last) for spike in shown[:50]],
         holds=[has_tail or None, (not has_tail and len(shown) > 1) or None],
         doubt=not worst.recovered and last - step_before(loss, worst.first) > 1,
         level=worst.level,

@@ -38,8 +38,8 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     gained, or well above where it began; or its last rows jump that far. The rise is `min_score` errors.
     Causes:
     - Too high a learning rate. If so, the climb begins while the rate is near its peak.
-    - A bad stretch of data, or one unlucky update. If so, the jump is sudden, at a rate that the run had
-      already withstood.
+    - A bad stretch of data, or one unlucky update. If so, the jump is sudden, at a learning rate that the run
+      had already withstood.
     - Data that gets harder, or a term of the loss that grows.
     Fix: Restart from before the climb with a lower `learning_rate`, and warm up.
     Harmless: A spike that recovered, harder data while `eval_loss` still falls, and GRPO's rising loss.

@@ -80,7 +80,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
         yield say("note", message, Do("Wait: it is too early in the run to tell."), doubt=True)
     else:
         rate, (_, low, high) = facts.peak_rate, usual_rates(facts)
-        is_low, is_high = 0 < rate < high and trend.change < 0.05, rate > 4 * high
+        is_low, is_high = 0 < rate < high and trend.change < 0.05 and not _stall(facts), rate > 4 * high
         check = Do("Count the trainable weights, keep them in fp32, and decode one batch with its labels.")
         change = [Set("learning_rate", float(f"{max(10 * rate, low) if low < high else low:.1g}"))] * is_low
         yield say(
@@ -106,7 +106,8 @@ def _stall(facts: Facts) -> str | None:
     trend = facts.trend(facts.loss.only(rest))
     if not (6 < trend.end.value < 8 and trend.is_flat(0.005) and trend.change < 0.02):
         return None
+    since = facts.loss.steps[(facts.loss.values < 1.02 * trend.end.value).argmax()]
     return (
         f"The loss falls from {number(facts.loss.values[0])} and then stays near {number(trend.end.value)} "
-        f"from {facts.at(rest.steps[0])} on. If this is a language model, word frequencies alone give that."
+        f"from {facts.at(since)} on. If this is a language model, word frequencies alone give that."
     )

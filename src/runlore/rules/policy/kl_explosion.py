@@ -29,7 +29,7 @@ def kl_explosion(facts: Facts, *, min_kl: float = 1, min_ratio: float = 10) -> F
     otherwise a note. PPO's KL is per sequence, so its floor is 30 times higher.
     Causes:
     - Too high a learning rate or too weak a penalty. If so, the KL stays high.
-    - One unlucky update. If so, the jump is sudden, at a rate that the run had already withstood.
+    - One unlucky update. If so, the jump is sudden, at a learning rate that the run had already withstood.
     - A few tokens that the reference finds very unlikely, in an exponential estimate. If so, the KL comes
       back.
     Fix: Lower `learning_rate`, and strengthen the KL penalty.
