@@ -167,3 +167,21 @@ def test_health_by_the_training_loss_says_that_held_out_loss_gained_nothing():
 def test_saving_each_epoch_is_only_suggested_where_an_epoch_had_passed(epochs, is_hedged):
     state = make_state(epochs=epochs, save_steps=500, metrics={"loss": after(200, nan, LOSS)})
     assert ("each epoch" in explain(state).salvage.advice) == is_hedged
+
+
+def test_a_run_with_held_out_scores_is_not_told_to_add_an_evaluation():
+    loss = noisy(lambda s: 2 * math.exp(-s / 50))
+    state = make_state(epochs=20, metrics={"loss": loss}, evaluations={"eval_bleu": 0.3}, eval_every=100)
+    [advice] = [f.advice for f in explain(state).findings if f.rule == "overfitting"]
+    assert "eval_bleu" in advice and "eval_dataset" not in advice
+
+
+def test_the_verdict_and_the_story_agree_on_a_loss_that_is_rounded_to_zero():
+    report = runlore.explain(rows(0.18, 0.03, 0.004, 0.001, 0.0004, 0.0002, 0.0001, 0.0001, 0.0, 0.0))
+    assert "from 0.18 to 0," in report.verdict and "from 0.18 to 0." in " ".join(report.story)
+
+
+def test_the_gradient_spikes_listed_are_the_places_counted():
+    state = supervised(grad_norm=lambda s: 50 if s in (100, 102, 300) else 1)
+    [finding] = explain(state).findings
+    assert len(finding.spans) == 2 and "steps 100 and 300," in finding.message

@@ -89,6 +89,8 @@ def _course(facts: Facts, signal: Signal) -> str:
         is_monotone or (trend.is_better if is_better else went_back)
     ):
         return f"{'falls' if last.value < first.value else 'rises'} from {start} to {end}"
+    if number(values.min(), 4) == number(values.max(), 4):
+        return f"stays at {number(values[0], 4)}"
     if np.ptp(values) < 0.1 * abs(mean(values)):
         return f"stays between {number(values.min(), 4)} and {number(values.max(), 4)}"
     return f"goes from {start} to {end}, with rows between {number(values.min())} and {number(values.max())}"
@@ -117,7 +119,7 @@ def _second_wind(facts: Facts, series: Signal) -> Iterator[str]:
             yield (
                 f"It lingers near {number(sign * median(levels[first : last + 2]), 2)} from about "
                 f"{facts.at(_round(steps[first]))} to {_round(steps[last + 2]):,}, "
-                f"then {'climbs' if sign < 0 else 'descends'} {'again' if first else 'at last'}."
+                f"then {'climbs' if sign < 0 else 'descends'}."
             )
             return
 

@@ -25,6 +25,8 @@ def verdict(facts: Facts, findings: Sequence[Finding], not_checked: Sequence[Not
         first, last = (level.value for level in ends(facts, signal))
         if signal.direction * (last - first) <= 0:
             first, last = facts.trend(signal).start.value, facts.trend(signal).end.value
+        if signal is facts.loss and facts.run.signal("loss").values[-1] == 0:
+            last = 0
         ignored = sum(item.why == "ignored" for item in not_checked)
         caveat = f" ({count(ignored, 'rule')} ignored)" if ignored else ""
         return (

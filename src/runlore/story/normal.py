@@ -71,7 +71,7 @@ def _of_losses(facts: Facts, faults: set[str]) -> Iterator[str]:
         yield "A loss this noisy is normal where a row covers few examples: judge by its mean."
     held_out = facts.eval_losses[0].finite if facts.eval_losses else loss[:0]
     beside = mean(tail(loss.between(0, held_out.steps[-1]).values, 0.05)) if len(held_out) else math.nan
-    if len(held_out) and max(0.05, 0.6 * beside) < held_out.values[-1] < 0.9 * beside:
+    if len(held_out) and max(0.05, 0.75 * beside) < held_out.values[-1] < 0.9 * beside:
         yield (
             "A held-out loss a little below the training loss is normal: dropout is off, and training "
             "rows lag."

@@ -1,7 +1,7 @@
 import numpy as np
 
 from runlore.detect.step import shifts
-from runlore.rules._base import SUPERVISED, Facts, Findings, found, require_rows, rule
+from runlore.rules._base import SUPERVISED, Do, Facts, Findings, found, require_rows, rule
 from runlore.stats import median
 from runlore.words import listing, number
 
@@ -47,13 +47,20 @@ def unshuffled_data(facts: Facts, *, min_shift: float = 0.2, min_score: float = 
         (2 * slack * max(per_epoch, 1)) ** repeats < 0.2 and 3 * repeats >= len(epochs) and per_epoch <= most
     )
     jumps_up = sum(moves[step] > 0 for step in epochs) > 1 and loss.values[5:].max() < 4 * median(loss.values)
+    # Jumps that come with bursts of the gradient are instability.
+    norm = facts.run.signal("grad_norm").finite
+    jumps_up &= not any(
+        norm.between(step - 2 * reach, step + 2 * reach).values.max(initial=0) > 10 * median(norm.values)
+        for step in epochs
+    )
     if len(epochs) <= 30 and (recurs or jumps_up):
         yield found(
             "warning" if recurs else "note",
-            f"The loss moves abruptly to a new level at {facts.run.unit}s "
+            f"The loss shifts abruptly at {facts.run.unit}s "
             f"{listing([f'{step:,}' for step in epochs], 4)}, "
             f"by up to {number(max(abs(moves[step]) for step in epochs), 2)}"
             f"{', at the same points of each epoch' * recurs}.",
+            *[Do("If the data is ordered by source, shuffle it.")] * (not recurs),
             spans=[(step, step) for step in epochs],
             holds=[recurs, None],
             shifts=[moves[step] for step in epochs],

@@ -55,16 +55,14 @@ def grad_norm_spike(facts: Facts, *, min_ratio: float = 10, min_growth: float = 
     spiking &= norm.values > norm.values[:3].max()
     if not spiking.any() or (len(norm) > 50 and mean(spiking) > 0.1):
         return
-    worst, steps = (
-        int((norm.values * spiking).argmax()),
-        [f"{step:,}" for step in norm.steps[spiking][:1000].tolist()],
-    )
+    worst, spans = int((norm.values * spiking).argmax()), spans_of(norm, spiking)
+    steps = [f"{first:,}" for first, _ in spans]
     yield found(
         "note",
         f"grad_norm spikes at {facts.run.unit}{'s' * (len(steps) > 1)} {listing(steps)}, up to "
         f"{number(norm.values[worst])} against about {number(levels[worst])} in the rows before.",
         Do("Nothing, unless the loss or reward suffers there too."),
-        spans=spans_of(norm, spiking),
+        spans=spans,
         spikes=int(spiking.sum()),
         peak=norm.values[worst],
         usual=levels[worst],

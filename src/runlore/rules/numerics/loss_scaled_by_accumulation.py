@@ -62,7 +62,8 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Find
     else:
         return
     known = (
-        f" The accumulation is {'probably ' * (steps.certainty not in ('given', 'exact'))}{steps.value}."
+        f" The accumulation is {'probably ' * (steps.certainty not in ('given', 'exact'))}"
+        f"{steps.value}{' or a multiple' * ('multiple' in steps.why)}."
         if steps
         else ""
     )

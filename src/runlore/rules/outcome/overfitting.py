@@ -57,7 +57,11 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
         yield found(
             "note",
             message,
-            Do(f"{evaluate_by_steps(facts)}: without them the log cannot tell."),
+            Do(
+                f"Choose the checkpoint by {facts.score.name}, and log a held-out loss too."
+                if facts.scores
+                else f"{evaluate_by_steps(facts)}: without them the log cannot tell."
+            ),
             epochs=epochs,
             loss=last,
         )
