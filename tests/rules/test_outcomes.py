@@ -117,6 +117,22 @@ FAULTY = {
         make_state(100_000, until=8000, every=100, metrics={"loss": flat(1.0986)}),
         "not-learning",
     ),
+    "a classifier that falls only as far as chance": (
+        evaluated(
+            {"loss": noisy(lambda s: 0.688 + 0.15 * math.exp(-s / 30), 0.003)}, eval_accuracy=flat(0.61)
+        ),
+        "not-learning",
+    ),
+    "a language model that is still poor after many epochs": (
+        make_state(
+            epochs=10,
+            metrics={
+                "loss": noisy(lambda s: 7.4 + 5 * math.exp(-s / 150)),
+                "mean_token_accuracy": lambda s: s / 5000,
+            },
+        ),
+        "initial-loss-too-high",
+    ),
     "a language model that stays near a blind guess": (
         supervised(loss=lambda s: 10.37 - s / 420),
         "not-learning",
@@ -232,6 +248,7 @@ def test_an_unfinished_healthy_run_is_to_be_resumed():
             make_state(epochs=4, metrics={"loss": lambda s: LOSS(s) / (1 if s % 100 else 3)}),
             "each epoch's end",
         ),
+        (supervised(loss=noisy(lambda s: descent(s) * (1 + (s % 4) / 6))), "repeats a pattern every 4 "),
         (supervised(loss=noisy(descent, 0.3)), "this noisy"),
         (evaluated(eval_loss=lambda s: 0.8 * descent(s)), "a little below"),
         (evaluated({"loss": lambda s: 200 * LOSS(s)}, eval_wer=lambda s: 20 / s), "CTC"),

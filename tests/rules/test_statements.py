@@ -185,3 +185,11 @@ def test_the_gradient_spikes_listed_are_the_places_counted():
     state = supervised(grad_norm=lambda s: 50 if s in (100, 102, 300) else 1)
     [finding] = explain(state).findings
     assert len(finding.spans) == 2 and "steps 100 and 300," in finding.message
+
+
+def test_a_spike_that_healed_is_not_the_cause_of_later_overfitting():
+    state = evaluated(
+        {"loss": lambda s: LOSS(s) * (4 if 60 <= s <= 72 else 1)}, eval_loss=lambda s: 1 + abs(s - 240) / 400
+    )
+    causes = {finding.rule: finding.caused_by for finding in explain(state).faults}
+    assert causes == {"loss-spike": None, "overfitting": None}

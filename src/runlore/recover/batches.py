@@ -180,6 +180,7 @@ def _effective_batch(run: Run, epoch: _Epoch | None) -> tuple[Setting | None, Se
     if not sizes:
         return None, None
     why = f"speeds give {number(per_step, 4)} a step"
+    why += ", skewed by each epoch's last batch" * (abs(sizes[0] - per_step) > max(doubt, 0.05 * per_step))
     alone = (
         len(sizes) == 1
         and abs(sizes[0] - per_step) <= doubt < 0.5

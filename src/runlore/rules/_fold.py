@@ -16,6 +16,9 @@ def fold(findings: list[Finding], rules: Mapping[str, Rule], slack: int) -> list
         if effect.caused_by == cause.rule:
             return True
         in_time = not effect.spans or _onset(cause) <= _onset(effect) + slack
+        if cause.evidence.get("recovered") and cause.spans and effect.spans:
+            # What healed does not explain what began later.
+            in_time &= _onset(effect) <= cause.spans[-1][1] + slack
         can = not {effect.rule, rules[effect.rule].shows}.isdisjoint(rules[cause.rule].explains)
         return cause.reaches("warning") and cause is not effect and can and in_time
 

@@ -136,6 +136,12 @@ def _sawtooth_period(loss: Series) -> int | None:
         return None
     for lag in range(3, min(len(changes) // 3, 60) + 1):
         if float((changes[lag:] * changes[:-lag]).sum()) / power * len(changes) / (len(changes) - lag) > 0.75:
+            # Two rows that alternate are too like noise to count, until they match at four as well.
+            is_halved = lag == 4 and np.corrcoef(changes[2:], changes[:-2])[0, 1] > 0.75
             # A smooth curve resembles itself at every lag.
-            return lag * loss.interval if mean(changes[1:] * changes[:-1] < 0) > 1.5 / lag else None
+            return (
+                (2 if is_halved else lag) * loss.interval
+                if mean(changes[1:] * changes[:-1] < 0) > 1.5 / lag
+                else None
+            )
     return None

@@ -39,18 +39,13 @@ def epoch_staircase(facts: Facts, *, min_drop: float = 0.1) -> Findings:
             drops[loss.span(edges[2] - 1, edges[2])] = 1 - after / before
     if drops and 3 * len(drops) >= ends:
         message = (
-            f"At {count(len(drops), 'epoch end')} the loss is about "
-            f"{percent(median(np.array(list(drops.values()))))} lower in the quarter of an epoch after "
-            "than in the one before, as the model meets examples it has seen. By itself that is normal."
+            f"The loss steps down as the model meets examples again, most clearly at "
+            f"{count(len(drops), 'epoch end')}: by about {percent(median(np.array(list(drops.values()))))} "
+            "from one quarter of an epoch to the next. By itself that is normal."
         )
         advice = (
             []
             if facts.eval_losses or facts.scores
-            else [
-                Do(
-                    f"{evaluate_by_steps(facts)}: after the first epoch, training loss says little about "
-                    "quality."
-                )
-            ]
+            else [Do(f"{evaluate_by_steps(facts)}: such drops need not mean a better model.")]
         )
         yield found("note", message, *advice, spans=list(drops), drops=list(drops.values()))

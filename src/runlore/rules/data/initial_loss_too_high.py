@@ -27,7 +27,10 @@ def initial_loss_too_high(facts: Facts, *, min_loss: float = 5) -> Findings:
     is_new = (
         first < 12.8 and last < 0.97 * first and gains and accuracy < (0.05 if loss.steps[0] <= 50 else 0.12)
     )
-    if first > min_loss and not (is_new or (is_new_model(facts) and not (first > 9 and accuracy > 0.05))):
+    is_new = is_new or (is_new_model(facts) and not (first > 9 and accuracy > 0.05))
+    # Nor does a new model stay at the loss of word frequencies after several passes.
+    is_stuck = last > 7 and (facts.progress.epochs or 0) >= 3
+    if first > min_loss and (is_stuck or not is_new):
         stays = last > min_loss * (0.5 if first > 8 else 0.7) and not outcomes.is_too_soon(facts)
         yield found(
             "warning" if stays else "note",

@@ -25,7 +25,8 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
     over the last `min_evaluations` evaluations, F1 or MCC is 0, or a flat loss goes with a word error rate of
     1 or with one low accuracy; or an accuracy of a half or less never changes over twice as many.
     Causes:
-    - Too high or too low a learning rate. If so, it is far from the usual, or the model was good at first.
+    - Too high a learning rate. If so, it is well above the usual, or the model was good at first.
+    - Too low a learning rate. If so, it is well below the usual.
     - Wrong or shuffled labels, or inputs that do not tell the classes apart.
     - One class is so common that the model always answers it.
     Fix: Bring `learning_rate` into the usual range, warm up, and check a few labels by eye.
@@ -50,7 +51,12 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
         *(shorter_warmup(facts, facts.progress.planned_steps) if is_high and not facts.warmup_end else []),
         Do("Check a few labels by eye, and count the examples of each class."),
         spans=[rows.span(onset) if was_good else (0, rows.span()[1])],
-        holds=[is_high or is_low or (None if rate > low or not rate else False), None, None],
+        holds=[
+            is_high or (None if rate > low or not rate else False),
+            is_low or (None if rate <= low else False),
+            None,
+            None,
+        ],
         good_until=int(rows.steps[outcomes.best_row(score)]) if was_good else 0,
         doubt=True,
         metric=score.name,

@@ -35,7 +35,7 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     times its start. Otherwise it is a note.
     Causes:
     - A learning rate near the limit of stability. If so, the loss takes several rows to come back.
-    - Bad batches, such as rows with corrupt targets. If so, each spike is over within a row.
+    - Bad batches, such as rows with corrupt targets. If so, each spike is over within two rows.
     Fix: Restart from before the first spike with a lower `learning_rate`, and look at the batches there.
     Harmless: One hard batch with no tail, the noise of a tiny batch, a regular sawtooth and the first rows.
     """
@@ -58,7 +58,7 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
         return
     worst = max(shown, key=lambda spike: spike.peak)
     first, last = loss.span(worst.onset, worst.last)
-    has_tail = any(spike.last - spike.first >= 2 for spike in shown)
+    has_tail = any(spike.last - spike.onset >= 2 for spike in shown)
     ending = (
         f"is down to {number(loss.values[worst.last + 1])} by {facts.at(loss.steps[worst.last + 1])}"
         if worst.recovered

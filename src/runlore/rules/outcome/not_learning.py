@@ -32,9 +32,9 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     """The loss never fell, or stalled before the model had learned anything.
 
     Signature: The loss gains less than `min_fall`, from its very first rows too, and its noise could not hide
-    three times that; or it stays that close to ln K for up to 12 classes; or a language model ends its plan
-    within a sixth of the loss of a blind guess, or stalls where word frequencies alone put it. It is a note
-    in the first quarter of the plan, and where a held-out signal improves.
+    three times that; or it stays that close to ln K for up to 12 classes, or a classifier settles there; or a
+    language model ends its plan within a sixth of the loss of a blind guess, or stalls where word frequencies
+    alone put it. It is a note in the first quarter of the plan, and where a held-out signal improves.
     Causes:
     - Too low a learning rate. If so, it is no higher than the lowest that is usual.
     - Too high a learning rate. If so, it is far above the usual.
@@ -69,7 +69,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
             f"and is still {number(trend.latest.value)} with {percent(done)} of the plan run."
         )
         better = None
-    elif stall := _stall(facts):
+    elif stall := _stall(facts) or (is_spent and _settles_at_chance(facts, chance, min_fall)):
         message, better = stall, outcomes.better_above(facts, int(loss.steps[len(loss) // 4]))
     else:
         return
@@ -110,4 +110,17 @@ def _stall(facts: Facts) -> str | None:
     return (
         f"The loss falls from {number(facts.loss.values[0])} and then stays near {number(trend.end.value)} "
         f"from {facts.at(since)} on. If this is a language model, word frequencies alone give that."
+    )
+
+
+def _settles_at_chance(facts: Facts, chance: float, within: float) -> str | None:
+    """A fall from a poor start to ln K only unlearns the new head's bias."""
+    later, accuracy = facts.loss.values[len(facts.loss) // 2 :], outcomes.accuracy(facts)
+    if not accuracy or accuracy.values.max() > math.exp(-chance) + 0.15 or outcomes.learned_well(facts):
+        return None
+    if abs(mean(later) / chance - 1) > within or np.abs(later / chance - 1).max() > 3 * within:
+        return None
+    return (
+        f"The loss settles near {number(mean(later))}, that of a guess among {math.exp(chance):.0f} classes, "
+        f"and {accuracy.name} never gets above {percent(accuracy.values.max())}."
     )

@@ -119,7 +119,7 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
         yield say(
             "note",
             message,
-            Do("Prefer the best checkpoint to the last, and stop if the rise goes on."),
+            Do(_which_to_prefer(facts, best)),
             doubt=rise.size > 0.11,
         )
     elif (top := outcomes.later_best_score(facts, best)) is not None:
@@ -145,6 +145,13 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
             holds=[epochs > 1.05 or None, is_first_pass or None],
             good_until=best,
         )
+
+
+def _which_to_prefer(facts: Facts, best: int) -> str:
+    if (top := outcomes.later_best_score(facts, best)) is not None:
+        return f"Choose the checkpoint by {facts.score.name}, which is best at {facts.at(top)}."
+    later = ", and stop if the rise goes on" * (facts.progress.status == "unfinished")
+    return f"Prefer the best checkpoint to the last{later}."
 
 
 def _shortened(facts: Facts, best: int, epoch: float) -> list[Action]:
