@@ -132,7 +132,8 @@ def held_out(facts: Facts) -> Iterator[str]:
     for signal in (*facts.eval_losses[: not facts.is_reinforcement], *facts.scores[:1]):
         if not len(rows := signal.finite):
             continue
-        row, picked = best_row(signal), rows.values[[0, best_row(signal), -1]].tolist()
+        row = best_row(signal)
+        picked = rows.values[[0, row, -1]].tolist()
         # As many digits as it takes for different values to read differently.
         digits = next((d for d in (3, 4, 5) if len({number(v, d) for v in picked}) == len(set(picked))), 6)
         first, best, last = (number(value, digits) for value in picked)

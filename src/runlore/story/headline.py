@@ -4,24 +4,24 @@ from collections.abc import Sequence
 
 from runlore.outcomes import evidence_of_learning, is_too_soon
 from runlore.recover import Facts
-from runlore.report import Finding, NotChecked
+from runlore.report import Finding, NotChecked, Outcome
 from runlore.roles import Signal
 from runlore.story.course import ends
-from runlore.verdict import judge
 from runlore.words import count, listing, number
 
 _ENOUGH_ROWS = 20
 
 
-def verdict(facts: Facts, findings: Sequence[Finding], not_checked: Sequence[NotChecked]) -> str:
-    (outcome, _), signal = judge(facts, findings), evidence_of_learning(facts)
+def verdict(
+    facts: Facts, outcome: Outcome, findings: Sequence[Finding], not_checked: Sequence[NotChecked]
+) -> str:
     if outcome == "faulty":
         causes = [
             finding.rule for finding in findings if finding.reaches("warning") and not finding.caused_by
         ]
         is_ruined = any(finding.severity == "error" for finding in findings)
         return f"{'Went wrong' if is_ruined else 'Needs attention'}: {listing(causes)}."
-    if outcome == "healthy" and signal:
+    if outcome == "healthy" and (signal := evidence_of_learning(facts)):
         first, last = (level.value for level in ends(facts, signal))
         if signal.direction * (last - first) <= 0:
             first, last = facts.trend(signal).start.value, facts.trend(signal).end.value

@@ -56,6 +56,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     is_flat = trend.is_flat(min_fall) and -min_fall * done < trend.change < 0.2 and not trend.was_better
     # A guess among K classes loses ln K, so a few rows at that level are enough.
     chance = math.log(max(2, round(math.exp(min(late, 2.5)))))
+    stall = _stall(facts)
     if is_flat or (
         is_spent and facts.objective == "supervised" and np.abs(loss.values / chance - 1).max() < min_fall
     ):
@@ -69,8 +70,8 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
             f"and is still {number(trend.latest.value)} with {percent(done)} of the plan run."
         )
         better = None
-    elif stall := _stall(facts) or (is_spent and _settles_at_chance(facts, chance, min_fall)):
-        message, better = stall, outcomes.better_above(facts, int(loss.steps[len(loss) // 4]))
+    elif settled := stall or (is_spent and _settles_at_chance(facts, chance, min_fall)):
+        message, better = settled, outcomes.better_above(facts, int(loss.steps[len(loss) // 4]))
     else:
         return
     say = partial(found, first_fifth=mean(head(loss.values, 0.2)), last_fifth=mean(tail(loss.values, 0.2)))
@@ -80,7 +81,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
         yield say("note", message, Do("Wait: it is too early in the run to tell."), doubt=True)
     else:
         rate, (_, low, high) = facts.peak_rate, usual_rates(facts)
-        is_low, is_high = 0 < rate < high and trend.change < 0.05 and not _stall(facts), rate > 4 * high
+        is_low, is_high = 0 < rate < high and trend.change < 0.05 and not stall, rate > 4 * high
         check = Do("Count the trainable weights, keep them in fp32, and decode one batch with its labels.")
         change = [Set("learning_rate", float(f"{max(10 * rate, low) if low < high else low:.1g}"))] * is_low
         yield say(
@@ -90,7 +91,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
             check,
             spans=[loss.span()],
             holds=[
-                rate <= low if is_low and rate <= low else None if is_low or not rate else False,
+                (rate <= low or None) if is_low else False if rate else None,
                 is_high,
                 None,
                 None,
