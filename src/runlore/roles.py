@@ -20,8 +20,13 @@ Role = Literal[
 # A row that holds one of these was logged by a training step.
 TRAINING_ROLES: tuple[Role, ...] = ("loss", "learning_rate", "reward", "kl", "grad_norm", "chosen_reward")
 
+# The name of a held-out score whose own name tells nothing. Higher is better.
+ANY_SCORE = "eval_task_score"
+# Ends the name of a metric that is to have no role, whatever its words.
+UNUSED = " (unused)"
 # Keys whose words do not tell their role, the most telling first.
 _KNOWN_KEYS: dict[Role, tuple[str, ...]] = {
+    "score": (ANY_SCORE,),
     "reward": ("reward", "objective/scores", "env/reward_mean", "objective/rlhf_reward"),
     "kl": ("kl", "objective/kl"),
     "entropy": ("entropy", "policy/entropy_avg"),
@@ -44,10 +49,19 @@ _PHRASES: dict[str, Role] = {
     "loss": "loss", "reward": "reward", "lr": "learning_rate", "learning rate": "learning_rate",
     "grad norm": "grad_norm", "gradient norm": "grad_norm", "gnorm": "grad_norm", "kl": "kl",
     "entropy": "entropy", "accuracy": "accuracy", "acc": "accuracy", "token accuracy": "token_accuracy",
-    "token acc": "token_accuracy",
+    "token acc": "token_accuracy", "gradnorm": "grad_norm", "cost": "loss",
+    **dict.fromkeys(["return", "rew", "episode reward", "episode return", "episodic return"], "reward"),
+    **dict.fromkeys(["ep reward", "ep return", "ep ret", "ep rew", "episodic reward"], "reward"),
 }  # fmt: skip
-_FILLERS = {"train", "training", "step", "epoch", "batch", "mean", "avg", "average", "total", "running"}
-_HELD_OUT = {"eval", "evaluation", "val", "valid", "validation", "dev", "test", "heldout", "holdout"}
+TRAINING_WORDS = {"train", "training", "trn", "tr"}
+_FILLERS = {
+    *TRAINING_WORDS, "step", "epoch", "batch", "minibatch", "iter", "mean", "avg", "ave", "average", "total",
+    "avr", "running", "current", "cur", "smoothed", "set", "charts", "metrics",
+}  # fmt: skip
+HELD_OUT_WORDS = {
+    "eval", "evaluation", "evaluate", "evaluating", "val", "vali", "valid", "validation", "validate",
+    "validating", "dev", "test", "testing", "heldout", "holdout",
+}  # fmt: skip
 # A key with one of these describes a measurement, or a term that need not fall.
 _ASIDES = {
     "std", "min", "max", "best", "runtime", "second", "time", "num", "count", "support", "thresh",
@@ -58,19 +72,23 @@ _SHARES = {
     **dict.fromkeys(["f1", "accuracy", "accuracies", "acc", "success", "exact", "em", "iou", "miou"], 1),
     **dict.fromkeys(["dice", "map", "auc", "auroc", "matthews", "mcc", "pearson", "pearsonr"], 1),
     **dict.fromkeys(["spearman", "spearmanr", "kappa", "bleu", "sacrebleu", "chrf", "meteor", "rouge"], 1),
-    **dict.fromkeys(["ndcg", "mrr"], 1),
+    **dict.fromkeys(["ndcg", "mrr", "top", "prec"], 1),
     **dict.fromkeys(["wer", "cer", "eer", "per", "ter", "der", "error", "err"], -1),
     **dict.fromkeys(["recall", "precision"], 1),
 }
-_SCORES = _SHARES | {"reward": 1, "mse": -1, "rmse": -1, "mae": -1, "fid": -1}
+_SCORES = _SHARES | {"reward": 1, "psnr": 1, "mse": -1, "rmse": -1, "mae": -1, "fid": -1}
 _RANKS = {word: rank for rank, word in enumerate(_SCORES)}
 # These also name classes and counts, as in `f1_PER` and `acc_per_class`.
-_WEAK = {"per", "ter", "der", "error", "err"}
-_DIRECTIONS = _SCORES | {"loss": -1, "perplexity": -1, "ppl": -1}
+_WEAK = {"per", "ter", "der", "error", "err", "top"}
+ACCURACIES = ("accuracy", "acc", "top", "prec")
+_KINDS_OF_ACCURACY = ("sparse", "categorical", "binary")
+_DIRECTIONS = _SCORES | {"loss": -1, "cost": -1, "perplexity": -1, "ppl": -1}
 _TRAINING_DIRECTIONS = {"loss": -1, "reward": 1, "accuracy": 1, "token_accuracy": 1}
-_USUAL_KEYS = {"score": "eval_accuracy", "token_accuracy": "mean_token_accuracy", "memory": "memory(GiB)"}
-_USUAL_KEYS |= {role: keys[0] for role, keys in _KNOWN_KEYS.items()}
-_WORD = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])")
+_USUAL_KEYS: dict[str, str] = {role: keys[0] for role, keys in _KNOWN_KEYS.items()}
+_USUAL_KEYS |= {"score": "eval_accuracy", "token_accuracy": "mean_token_accuracy", "memory": "memory(GiB)"}
+_WORD = re.compile(
+    r"(?:train|valid|val|test|eval)(?=loss|acc)|[a-z]+(?=loss\b)|[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +101,7 @@ class Signal(Series):
     @property
     def direction(self) -> int:
         """1 where higher is better and -1 where lower is. A direction of 0 is drawn, never judged."""
-        return direction_of(self.name) if self.is_held_out else _TRAINING_DIRECTIONS.get(self.role, 0)
+        return (direction_of(self.name) or 1) if self.is_held_out else _TRAINING_DIRECTIONS.get(self.role, 0)
 
     @property
     def is_held_out(self) -> bool:
@@ -111,7 +129,8 @@ class Signal(Series):
 def words(key: str) -> tuple[str, ...]:
     """Split at marks, spaces and capitals, in lower case."""
     found = (word.lower() for word in _WORD.findall(key[:200].replace("IoU", "Iou").replace("mAP", "Map")))
-    return tuple(word if word == "f1" else word.rstrip("0123456789") for word in found)
+    plain = (word if word == "f1" else word.rstrip("0123456789") for word in found)
+    return tuple("loss" if word == "losses" else word for word in plain)
 
 
 def usual_key(role: str) -> str:
@@ -120,7 +139,7 @@ def usual_key(role: str) -> str:
 
 
 def is_held_out(key: str) -> bool:
-    return not _HELD_OUT.isdisjoint(words(key))
+    return not HELD_OUT_WORDS.isdisjoint(words(key))
 
 
 def direction_of(key: str) -> int:
@@ -137,7 +156,7 @@ def _measure(key: str) -> str:
 
 
 def _core(key: str) -> list[str]:
-    return [word for word in words(key) if word not in _FILLERS and word not in _HELD_OUT]
+    return [word for word in words(key) if word not in _FILLERS and word not in HELD_OUT_WORDS]
 
 
 @lru_cache(maxsize=4096)
@@ -146,6 +165,8 @@ def role_of(key: str) -> tuple[Role, int] | None:
     own, core, measure = words(key), _core(key), _measure(key)
     if key in _KNOWN:
         return _KNOWN[key]
+    if key.endswith(UNUSED):
+        return None
     if {"memory", "mem", "vram"} & {*own} and measure != "loss":
         return "memory", 0
     if _ASIDES & {*own}:
@@ -153,9 +174,13 @@ def role_of(key: str) -> tuple[Role, int] | None:
     if not is_held_out(key):
         if role := _PHRASES.get(" ".join(core)):
             return role, 10 * (len(own) > len(core)) + ("epoch" in own)
+        if measure in ACCURACIES and len(core) <= 3 and {*core} <= {*ACCURACIES, *_KINDS_OF_ACCURACY}:
+            return "accuracy", 50
+        if len(core) == 2 and core[0] == "lr":
+            return "learning_rate", 50
         return ("loss", 100) if measure == "loss" else None
-    rank = 100 * len(core) + 1000 * ("test" in own)
-    if measure in ("loss", "perplexity", "ppl"):
+    rank = 100 * len(core) + 1000 * ("test" in own) + 50 * ("step" in own or "batch" in own)
+    if measure in ("loss", "cost", "perplexity", "ppl"):
         return "eval_loss", rank + 2000 * (measure != "loss")
     # Token accuracy creeps up while a model overfits, so it does not count as a score of the task.
     if measure in _SCORES and "token" not in own:
@@ -171,7 +196,7 @@ def assign(keys: tuple[str, ...]) -> dict[Role, list[str]]:
         if found := role_of(key):
             ranks[found[0]][key] = found[1]
     # Of several terms of a loss, none is the loss.
-    if len(ranks["loss"]) > 1 and min(ranks["loss"].values()) == 100:
+    if min(ranks["loss"].values(), default=0) == 100 and (len(ranks["loss"]) > 1 or ranks["reward"]):
         del ranks["loss"]
     roles = {role: sorted(own, key=own.__getitem__) for role, own in ranks.items() if own}
     if losses := roles.get("eval_loss"):
@@ -181,6 +206,13 @@ def assign(keys: tuple[str, ...]) -> dict[Role, list[str]]:
         peers = [key for key in losses if ranks["eval_loss"][key] == ranks["eval_loss"][losses[0]]]
         roles["eval_loss"] = sets if losses[0] in sets else peers if len(_core(losses[0])) > 1 else losses[:1]
     return roles
+
+
+def is_loss_term(key: str) -> bool:
+    """Whether it is a training loss or any part of one."""
+    return (
+        "loss" in words(key) and not is_held_out(key) and {"scale", "weight", "best"}.isdisjoint(words(key))
+    )
 
 
 def trains(key: str) -> bool:

@@ -9,6 +9,11 @@ from runlore.roles import Role, Signal, assign
 from runlore.series import NO_SERIES, Series
 
 _MOST_SIGNALS = 50
+_CRASH_KINDS = {
+    "gpu-out-of-memory": "out-of-memory", "host-out-of-memory": "out-of-memory", "disk-full": "disk-full",
+    "time-limit": "time-limit", "loss-scale-exhausted": "loss-scale", "collective-timeout": "communication",
+    "interrupted": "interrupted", "killed": "killed",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Source:
     name: str | None = None
     # Other logs of the same run that added to this one.
     merged: tuple[str, ...] = ()
+    engine: str = "transformers"
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class State:
     told_to_stop: bool = False
     early_stopping_patience: int | None = None
     early_stopping_count: int | None = None
+    # The log says in words that training ended as intended.
+    has_ended: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,8 +68,20 @@ class Given:
 class Crash:
     """The error that ends a console log."""
 
-    kind: str
+    # The rule that names it, and its first cause as the log gives it.
+    rule: str
     line: str
+    # All that was printed after the last progress.
+    text: str = ""
+    # The ranks that printed it, in that order.
+    ranks: tuple[int, ...] = ()
+    # How many launches have died of it without getting any further.
+    times: int = 1
+
+    @property
+    def kind(self) -> str:
+        """The coarser name that a finding's evidence gives."""
+        return _CRASH_KINDS.get(self.rule, "exception")
 
 
 GUARD_ACTIONS = ("warning", "skip", "rollback", "lower-rate", "new-level", "stop")
@@ -109,8 +129,20 @@ class Run:
     unread: tuple[str, ...] = ()
     crash: Crash | None = None
     interventions: tuple[Intervention, ...] = ()
+    # Without steps: whether each row is an epoch, and stands at that epoch's number.
+    counts_epochs: bool = False
+    # The key in the log of each metric that has another name here.
+    logged_as: Mapping[str, str] = field(default_factory=dict)
+    # What the last lines that told of a checkpoint call it, oldest first.
+    saves: tuple[str, ...] = ()
+    # What to say of each warning in the log that looks alarming and is not.
+    harmless: tuple[str, ...] = ()
+    # What the last lines on overflow lowered the loss scale to.
+    loss_scales: tuple[float, ...] = ()
 
     def __getitem__(self, name: str) -> Series:
+        if name not in self.metrics and self.logged_as:
+            name = next((own for own, logged in self.logged_as.items() if logged == name), name)
         return self.metrics.get(name, NO_SERIES)
 
     def __contains__(self, name: str) -> bool:
@@ -147,7 +179,12 @@ class Run:
     @property
     def unit(self) -> str:
         """What to call a position in this log."""
-        return "step" if self.has_steps else "row"
+        return "step" if self.has_steps else "epoch" if self.counts_epochs else "row"
+
+    @property
+    def is_trainers(self) -> bool:
+        """Whether the Trainer wrote it, whose habits some rules and most of the recipe rest on."""
+        return self.source.engine == "transformers"
 
 
 def numbered(runs: list[Run]) -> list[Run]:

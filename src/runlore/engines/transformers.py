@@ -1,0 +1,19 @@
+"""Hugging Face's Trainer, with TRL and their wrappers. The recipe's names are its own."""
+
+from runlore.engines.engine import Engine
+
+TRANSFORMERS = Engine(
+    "transformers",
+    "the Trainer",
+    signs=[
+        r"^(?:train/|eval[/_])?(?:(?:train|eval)[/_]runtime|total_flos|mean_token_accuracy|num_input_tokens_seen)$",
+        r"^(?:train/|eval[/_])?(?:rewards/\w|objective/|ppo/\w+/|completions/|reward_std$)",
+        r"^(?:train/global_step|current_steps|global_step/max_steps)$",
+        (r"^(?:train/)?learning_rate$", r"^(?:train/)?epoch$", r"^(?:train/loss|step|eval_loss|grad_norm)$"),
+        r"\{(?![^}]*'(?:val|valid|test|train)_(?:loss|acc))[^}]*'(?:eval_)?loss':",
+        (r"^Training Loss$", r"^(?:Step|Epoch)$", r"\t|\||  "),
+    ],
+    package="transformers/trainer|trl/",
+    roles={"entropy/mean": "entropy"},
+    lines={r".*KL divergence is starting to become negative: (-#).*": r"{'objective/kl': \1}"},
+)
