@@ -9,7 +9,8 @@ import numpy as np
 
 from runlore.diagnose import examine
 from runlore.live.history import History, Row
-from runlore.readers.columns import Columns
+from runlore.readers.columns import table_of
+from runlore.readers.timeline import as_run
 from runlore.report import Finding
 from runlore.rules import NAN_RULE, RULES
 from runlore.run import Given, Source, State
@@ -125,9 +126,7 @@ class Monitor:
         # Only the plan holds: what the state says of the run's course is from another moment.
         step = int(rows[-1]["step"])
         state = replace(self.state, global_step=step, epoch=None, told_to_stop=False, best_metric=None)
-        columns = Columns()
-        columns.add(rows)
-        run = columns.as_run(Source("live", "live"), state)
+        run = as_run(table_of(rows), Source("live", "live"), state)
         if (
             rules_are_abrupt
             and self._rows_in_launch > _CALM_ROWS

@@ -1,46 +1,139 @@
-"""Rows in, one array per metric out. Every reader ends here."""
+"""Rows in, one array per key out."""
 
 import math
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from runlore.errors import RunloreError
-from runlore.readers.limits import MAX_STEP, check_metric_count
-from runlore.readers.names import SPELLINGS
-from runlore.roles import assign, direction_of, is_held_out, trains
-from runlore.run import Run, Source, State
-from runlore.series import Series
+from runlore.readers.limits import check_metric_count, check_size
+from runlore.roles import TRAINING_WORDS, direction_of, is_held_out
 from runlore.stats import Flags, Floats, Ints
 
 DURATIONS = ("elapsed_time", "remaining_time")
 _UNIT_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
-# `train_runtime` alone is no summary: transformers can add it to every training row.
-_SPEEDS = ("train_samples_per_second", "train_steps_per_second")
-SUMMARY_NAMES = (*_SPEEDS, "train_loss", "train_runtime", "total_flos")
 _MOST_NESTED_SCORES = 20
+_BATCH = 5000
 
-_Column = tuple[Ints, Floats]
+# The rows that have a key, in order, and its value in each.
+Column = tuple[Ints, Floats]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Rows in the order of the log, held by column."""
+
+    rows: int
+    columns: Mapping[str, Column]
+    # For a column of labels, the word that each of its numbers stands for.
+    words: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    logged_as: Mapping[str, str] = field(default_factory=dict)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def having(self, names: Iterable[str]) -> Flags:
+        found = np.zeros(self.rows, bool)
+        for name in self.columns.keys() & names:
+            found[self.columns[name][0]] = True
+        return found
+
+    def dense(self, name: str) -> Floats:
+        """A value for each row, NaN where it has none."""
+        places, values = self.columns.get(name, (np.empty(0, np.int64), np.empty(0)))
+        if len(places) == self.rows:
+            return values
+        full = np.full(self.rows, np.nan)
+        full[places] = values
+        return full
+
+    def with_column(self, name: str, values: Floats) -> "Table":
+        """From a value for each row, where NaN is none."""
+        places = np.flatnonzero(values == values)
+        column = {name: (places, values if len(places) == self.rows else values[places])}
+        return replace(self, columns={**self.columns, **column}) if len(places) else self.without(name)
+
+    def without(self, *names: str) -> "Table":
+        return replace(self, columns={name: own for name, own in self.columns.items() if name not in names})
+
+    def renamed(self, names: Mapping[str, str]) -> "Table":
+        """Only the columns that are named."""
+        origins = {new: self.logged_as.get(old, old) for old, new in names.items() if old in self.columns}
+        return Table(
+            self.rows,
+            {names[old]: column for old, column in self.columns.items() if old in names},
+            {names[old]: words for old, words in self.words.items() if old in names},
+            {new: logged for new, logged in origins.items() if new != logged},
+        )
+
+    def between(self, start: int, end: int) -> "Table":
+        if not start and end == self.rows:
+            return self
+        cuts = {name: places.searchsorted([start, end]) for name, (places, _) in self.columns.items()}
+        columns = {
+            name: (self.columns[name][0][first:last] - start, self.columns[name][1][first:last])
+            for name, (first, last) in cuts.items()
+            if last > first
+        }
+        return replace(self, rows=end - start, columns=columns)
+
+    def where(self, kept: Flags) -> "Table":
+        return self if kept.all() else self.moved(np.where(kept, kept.cumsum() - 1, -1))
+
+    def moved(self, targets: Ints) -> "Table":
+        """With each row at its target, or dropped for -1. Of rows that meet, the later one's values win."""
+        columns = {}
+        for name, (places, values) in self.columns.items():
+            if (kept := (places := targets[places]) >= 0).any():
+                places, values = _in_order(places[kept], values[kept])
+                last = np.append(places[1:] != places[:-1], True)
+                columns[name] = (places, values) if last.all() else (places[last], values[last])
+        return replace(self, rows=int(targets.max(initial=-1)) + 1, columns=columns)
+
+
+def stacked(tables: Sequence[Table]) -> Table:
+    if len(tables) == 1:
+        return tables[0]
+    columns = Columns()
+    for table in tables:
+        columns.add_table(table)
+    return replace(columns.table(), logged_as=dict(chain.from_iterable(t.logged_as.items() for t in tables)))
+
+
+def table_of(rows: Sequence[Any], is_label: Callable[[str], bool] | None = None) -> Table:
+    columns = Columns(is_label)
+    for start in range(0, len(rows), _BATCH):
+        columns.add(rows[start : start + _BATCH])
+    return columns.table()
 
 
 class Columns:
     """Collects rows in batches, so that a long log never exists as a list of dicts."""
 
-    def __init__(self) -> None:
-        self._parts: dict[str, list[_Column]] = defaultdict(list)
-        self._rows = 0
-        self._strays = False
+    def __init__(self, is_label: Callable[[str], bool] | None = None) -> None:
+        self._parts: dict[str, list[Column]] = defaultdict(list)
+        self._is_label, self._words = is_label, defaultdict[str, dict[str, int]](dict)
+        self._rows = self._values = 0
+        self.has_strays = False
+
+    def copy(self) -> "Columns":
+        twin = Columns(self._is_label)
+        twin._parts.update({name: list(parts) for name, parts in self._parts.items()})
+        twin._words.update({name: dict(words) for name, words in self._words.items()})
+        twin._rows, twin._values, twin.has_strays = self._rows, self._values, self.has_strays
+        return twin
 
     def add(self, rows: Sequence[Any]) -> None:
-        if set(map(type, rows)) - {dict}:
-            rows, self._strays = [row for row in rows if type(row) is dict], True
-        shapes = list(map(tuple, rows))
+        try:
+            shapes = list(map(tuple, map(dict.keys, rows)))
+        except TypeError:
+            rows, self.has_strays = [row for row in rows if isinstance(row, dict)], True
+            shapes = list(map(tuple, rows))
         if rows and shapes.count(shapes[0]) == len(rows):
             self._add_alike(shapes[0], rows, np.arange(len(rows)))
         else:
@@ -49,116 +142,86 @@ class Columns:
                 groups[shape].append(place)
             for shape, places in groups.items():
                 self._add_alike(shape, [rows[place] for place in places], np.array(places))
-        self._rows += len(rows)
+        self._advance(len(rows))
+
+    def add_table(self, table: Table) -> None:
+        everywhere = np.arange(self._rows, self._rows + table.rows)
+        for name, (places, values) in table.columns.items():
+            self._append(name, everywhere if len(places) == table.rows else places + self._rows, values)
+        self._advance(table.rows)
+
+    def coded(self, name: str, labels: Iterable[str]) -> Floats:
+        """A number for each label, the same whenever it comes."""
+        words = self._words[name]
+        return np.array([words.setdefault(label, len(words)) for label in labels], float)
 
     def _add_alike(self, names: tuple[str, ...], rows: Sequence[dict[str, Any]], places: Ints) -> None:
-        places = places + self._rows
-        try:
-            flat = array("d", list(chain.from_iterable(map(dict.values, rows))))
-        except (TypeError, OverflowError):
-            rows = list(map(_flattened, rows))
-            for name in dict.fromkeys(chain.from_iterable(rows)):
-                numbers = [_as_number(name, row.get(name)) for row in rows]
-                if kept := [index for index, value in enumerate(numbers) if value is not None]:
-                    self._parts[name].append((places[kept], np.array([numbers[index] for index in kept])))
-        else:
-            table = np.array(flat).reshape(len(rows), len(names))
+        places, cells = places + self._rows, list(chain.from_iterable(map(dict.values, rows)))
+        labels = [name for name in names if self._is_label and self._is_label(name)]
+        if not labels and (table := _floats(cells)) is not None:
             for index, name in enumerate(names):
-                self._parts[name].append((places, table[:, index].copy()))
+                self._append(name, places, table[index :: len(names)].copy())
+            return
+        for index, name in enumerate(names):
+            own = cells[index :: len(names)]
+            if name in labels:
+                self._append(name, places, self.coded(name, map(str, own)))
+            elif (values := _floats(own)) is not None:
+                self._append(name, places, values)
+            else:
+                self._add_mixed(name, places, own)
+
+    def _add_mixed(self, name: str, places: Ints, cells: list[Any]) -> None:
+        found = defaultdict(list)
+        for index, cell in enumerate(cells):
+            for key, value in _flattened(name, cell).items() if type(cell) is dict else ((name, cell),):
+                if (number := _as_number(key, value)) is not None:
+                    found[key].append((index, number))
+        for key, pairs in found.items():
+            kept, numbers = zip(*pairs, strict=True)
+            self._append(key, places[list(kept)], np.array(numbers))
+
+    def _append(self, name: str, places: Ints, values: Floats) -> None:
+        self._parts[name].append((places, values))
+        self._values += len(values)
         check_metric_count(len(self._parts))
 
-    def as_run(self, source: Source, state: State) -> Run:
-        columns = self._joined()
-        for name, others in SPELLINGS.items():
-            if name not in columns and (other := next((o for o in others if o in columns), None)):
-                columns[name] = columns.pop(other)
-        columns = _without_padding(columns, self._rows)
-        roles = assign(tuple(columns))
-        training = self._rows_with(
-            columns, [name for name in columns if trains(name) and name != "train_loss"]
-        )
-        closing = self._rows_with(columns, ["train_runtime"]) & ~self._rows_with(columns, ["eval_runtime"])
-        closing |= self._rows_with(columns, _SPEEDS)
-        # `train_loss` is the Trainer's mean of a whole run, and the loss of many another loop.
-        is_mean = "loss" in columns
-        closing = (closing | self._rows_with(columns, ["train_loss"] * is_mean)) & ~training
-        training |= self._rows_with(columns, roles.get("loss", [])[:1]) & ~closing
-        if (training & (evaluating := self._rows_with(columns, roles.get("eval_loss", [])[:1]))).any():
-            # In a notebook's table every line is a row, even one that reads "No log".
-            training |= evaluating
-        steps, has_steps = self._steps(columns.pop("step", None), training)
-        live, restarts = _final_timeline(steps, training)
-        summaries = tuple(_row(columns, place, steps) for place in np.flatnonzero(closing & live)[-100:])
-        metrics = _as_series(columns, steps, live & ~closing)
-        repairs = ("stray-entries",) * self._strays + ("superseded-rows",) * bool(restarts)
-        source = replace(source, repairs=tuple(dict.fromkeys([*source.repairs, *repairs])))
-        if not has_steps:
-            state = State(fields=state.fields, epoch=state.epoch, num_train_epochs=state.num_train_epochs)
-        return Run(source, metrics, self._rows, state, summaries, has_steps, restarts=restarts)
+    def _advance(self, rows: int) -> None:
+        self._rows += rows
+        check_size(self._rows, self._values)
 
-    def _joined(self) -> dict[str, _Column]:
-        columns, everywhere = {}, np.arange(self._rows)
-        for name in list(self._parts):
-            parts = self._parts.pop(name)
-            places, values = (np.concatenate(side) for side in zip(*parts, strict=True))
-            if (places[1:] < places[:-1]).any():
-                order = places.argsort()
-                places, values = places[order], values[order]
-            columns[name] = (everywhere if len(places) == self._rows else places, values)
-        return columns
-
-    def _rows_with(self, columns: dict[str, _Column], names: Sequence[str]) -> Flags:
-        found = np.zeros(self._rows, bool)
-        for name in columns.keys() & names:
-            found[columns[name][0]] = True
-        return found
-
-    def _steps(self, column: _Column | None, training: Flags) -> tuple[Ints, bool]:
-        """Each row's step. Where training rows have none, or all the same, their number stands in."""
-        steps = np.full(self._rows, -1.0)
-        if column:
-            places, values = column
-            if len(bad := values[~((values >= 0) & (values <= MAX_STEP))]):
-                raise RunloreError(f"a row has step {bad[0]:g}, which is no step count")
-            steps[places] = values
-        counted = training if training.any() else np.ones(self._rows, bool)
-        known = steps[counted]
-        if not len(known) or (known.min() >= 0 and (len(known) < 3 or known.min() < known.max())):
-            stated = np.maximum.accumulate(np.where(steps >= 0, np.arange(self._rows), 0))
-            return np.maximum(steps[stated], 0).astype(np.int64), True
-        return np.cumsum(counted), False
+    def table(self) -> Table:
+        """More rows can still be added afterwards."""
+        everywhere = np.arange(self._rows)
+        for parts in self._parts.values():
+            places, values = _in_order(*(np.concatenate(side) for side in zip(*parts, strict=True)))
+            parts[:] = [(everywhere if len(places) == self._rows else places, values)]
+        columns = {name: parts[0] for name, parts in self._parts.items()}
+        return Table(self._rows, columns, {name: list(words) for name, words in self._words.items()})
 
 
-def row_kind(name: str) -> str:
-    """The kind of row that the Trainer logs a metric in."""
-    return "summary" if name in SUMMARY_NAMES else "evaluation" if is_held_out(name) else "training"
+def _in_order(places: Ints, values: Floats) -> Column:
+    if (places[1:] < places[:-1]).any():
+        order = places.argsort(kind="stable")
+        return places[order], values[order]
+    return places, values
 
 
-def _without_padding(columns: dict[str, _Column], rows: int) -> dict[str, _Column]:
-    """A frame gives each row every name, with NaN for the names of the other kinds of row."""
-    rate = columns.get("learning_rate", (None, np.empty(0)))[1]
-    # A rate is never really NaN.
-    if (
-        len(rate) < rows
-        or not np.isnan(rate).any()
-        or any(len(values) < rows for _, values in columns.values())
-    ):
-        return columns
-    kinds = {name: row_kind(name) for name in columns}
-    kept = {kind: np.zeros(rows, bool) for kind in kinds.values()}
-    for name, (_, values) in columns.items():
-        kept[kinds[name]] |= ~np.isnan(values) & (kinds[name] != "training" or trains(name))
-    real = {name: kept[kinds[name]] | ~np.isnan(values) for name, (_, values) in columns.items()}
-    return {name: (places[real[name]], values[real[name]]) for name, (places, values) in columns.items()}
+def _floats(cells: list[Any]) -> Floats | None:
+    try:
+        return np.frombuffer(array("d", cells))
+    except (TypeError, OverflowError):
+        return None
 
 
-def _flattened(row: dict[str, Any]) -> dict[str, Any]:
+def _flattened(name: str, scores: dict[str, Any]) -> dict[str, Any]:
     """A metric library gives each score in a dict, which is often logged as it came."""
-    for name in [name for name, value in row.items() if type(value) is dict and is_held_out(str(name))]:
-        if len(scores := row[name]) <= _MOST_NESTED_SCORES:
-            is_named = len(scores) == 1 and direction_of(name)
-            row = row | {name if is_named else f"{name}/{key}": value for key, value in scores.items()}
-    return row
+    if len(scores) > _MOST_NESTED_SCORES or not (
+        is_held_out(str(name)) or name in TRAINING_WORDS or direction_of(str(name))
+    ):
+        return {}
+    is_named = len(scores) == 1 and direction_of(name)
+    return {name if is_named else f"{name}/{key}": value for key, value in scores.items()}
 
 
 def _as_number(name: str, value: Any) -> float | None:
@@ -186,47 +249,3 @@ def parse_duration(text: str) -> float | None:
         )
     parts = re.findall(r"(\d{1,9}(?:\.\d+)?)([dhms])", text[:40])
     return sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in parts) if parts else None
-
-
-def _final_timeline(steps: Ints, training: Flags) -> tuple[Flags, tuple[int, ...]]:
-    """Which rows still stand after training went back to an earlier step, and the steps it went on from."""
-    live = np.ones(len(steps), bool)
-    places = np.flatnonzero(training)
-    trained = steps[places]
-    rewinds = np.flatnonzero(trained[1:] < trained[:-1]) + 1
-    if not len(rewinds):
-        return live, ()
-    if len(rewinds) > max(3, len(places) // 4):
-        # Rows in no order (or newest first) are sorted, not taken for a string of resumes.
-        return live, ()
-    ceiling = np.full(len(steps), np.inf)
-    ceiling[places[rewinds] - 1] = trained[rewinds]
-    live = steps < np.minimum.accumulate(ceiling[::-1])[::-1]
-    kept = steps[live & training]
-    before = kept.searchsorted(trained[rewinds][live[places[rewinds]]]) - 1
-    return live, tuple(sorted({int(kept[index]) if index >= 0 else 0 for index in before}))
-
-
-def _row(columns: dict[str, _Column], place: int, steps: Ints) -> dict[str, float]:
-    row = {"step": float(steps[place])}
-    for name in columns.keys() & {*SUMMARY_NAMES, "epoch"}:
-        places, values = columns[name]
-        index = places.searchsorted(place)
-        if index < len(places) and places[index] == place and math.isfinite(values[index]):
-            row[name] = float(values[index])
-    return row
-
-
-def _as_series(columns: dict[str, _Column], steps: Ints, kept: Flags) -> dict[str, Series]:
-    metrics = {}
-    in_order = not (steps[1:] < steps[:-1]).any()
-    for name, (places, values) in columns.items():
-        series = Series(steps if len(places) == len(steps) else steps[places], values)
-        if not kept.all():
-            series = series[kept[places]]
-        if not in_order:
-            series = series[series.steps.argsort(kind="stable")]
-        if len(series):
-            series.steps.flags.writeable = series.values.flags.writeable = False
-            metrics[name] = series
-    return metrics

@@ -20,7 +20,8 @@ _TRACKER_FOLDERS = ("runs", "logs", "tensorboard", "wandb", "mlruns", "trackio")
 _LAUNCH = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")
 _CHECKPOINT = re.compile(r"(?:tmp-|ruined-(?:\d+-)?)?checkpoint-(\d{1,15})")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".ckpt")
-_LOOSE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".log", ".out", ".txt", ".gz", ".db")
+_LOOSE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".log", ".out", ".err", ".txt", ".gz", ".db")
+_MOST_LOOSE_FILES, _MOST_CONSOLES = 200, 4
 _MOST_METRIC_LEVELS = 6
 
 
@@ -33,6 +34,8 @@ class RunFolder:
     # For each run of an MLflow file store: its folder, and the files of its metrics and parameters.
     stores: list[tuple[str, list[str]]] = field(default_factory=list)
     side_files: list[str] = field(default_factory=list)
+    # Files that may be logs, though no trainer or tracker is known to name its own so.
+    loose: list[str] = field(default_factory=list)
     # The steps of the checkpoints that hold weights.
     checkpoints: list[int] = field(default_factory=list)
     # Why the folder could not be listed.
@@ -42,6 +45,11 @@ class RunFolder:
     def files(self) -> list[str]:
         stored = (path for _, paths in self.stores for path in paths)
         return [*(path for path, _ in self.states), *self.logs, *stored]
+
+    @property
+    def consoles(self) -> list[str]:
+        """The last few of the files that look like a job's output."""
+        return [path for path in self.loose if path.endswith((".out", ".err", ".log"))][-_MOST_CONSOLES:]
 
     @property
     def is_output_folder(self) -> bool:
@@ -75,21 +83,24 @@ class Search:
         self._tree, self._depth, self._folders_left = tree, depth, most_folders
         self._walked: list[Path] = []
 
-    def runs(self, root: str) -> Iterator[RunFolder]:
+    def runs(self, root: str, loose: bool = False) -> Iterator[RunFolder]:
+        """With `loose`, also each folder outside a run that has files which may be logs."""
         self._walked = [Path(root).resolve()] if "://" not in root else []
-        return self._visit(root, 0)
+        return self._visit(root, 0, loose)
 
     def alone(self, folder: str) -> RunFolder:
         """What is in this very folder and its checkpoints."""
         return self._own(folder)[0]
 
-    def _visit(self, folder: str, depth: int) -> Iterator[RunFolder]:
+    def _visit(self, folder: str, depth: int, loose: bool) -> Iterator[RunFolder]:
         run, below = self._own(folder)
         is_output_folder = run.is_output_folder
         for entry in below if depth < self._depth else ():
             if entry.is_link and not self._is_new_ground(entry):
                 continue
-            for inner in self._visit(entry.path, depth + 1):
+            # MMEngine keeps a second log of the same run there.
+            is_apart = not run.files and not (entry.name == "vis_data" and run.loose)
+            for inner in self._visit(entry.path, depth + 1, loose and is_apart):
                 is_tracked = entry.name in _TRACKER_FOLDERS and not inner.is_output_folder and not inner.error
                 # A walk that starts inside `runs` has no output folder to give its launches to.
                 is_tracked |= (
@@ -97,12 +108,16 @@ class Search:
                     and inner.path == entry.path
                     and not (inner.is_output_folder or inner.error or is_output_folder)
                 )
-                if is_tracked and (is_output_folder or _LAUNCH.fullmatch(name_of(inner.path))):
+                if (
+                    is_tracked
+                    and inner.files
+                    and (is_output_folder or _LAUNCH.fullmatch(name_of(inner.path)))
+                ):
                     run.logs += inner.logs
                     run.stores += inner.stores
                 else:
                     yield inner
-        if run.files or run.error:
+        if run.files or run.error or (loose and run.loose):
             yield run
 
     def _own(self, folder: str) -> tuple[RunFolder, list[Entry]]:
@@ -123,6 +138,8 @@ class Search:
                 in_trackio = entry.name.endswith(".db") and name_of(folder) == "trackio"
                 if entry.name in OWN_LOGS or _TRACKED.fullmatch(entry.name) or in_trackio:
                     run.logs.append(entry.path)
+                elif _is_loose(entry) and len(run.loose) < _MOST_LOOSE_FILES:
+                    run.loose.append(entry.path)
             elif is_checkpoint(entry.name):
                 if not entry.name.startswith("ruined-"):
                     self._note_checkpoint(run, entry)
@@ -173,10 +190,11 @@ class Search:
             return []
 
 
-def loose_files(tree: Tree, folder: str) -> list[str]:
-    """Files that may be logs, for a folder that has none under a name that a trainer or tracker gives."""
-    entries = sorted(tree.entries(folder))
-    return [e.path for e in entries if not e.is_folder and e.name.lower().endswith(_LOOSE_SUFFIXES)]
+def _is_loose(entry: Entry) -> bool:
+    name = entry.name
+    return (
+        name.lower().endswith(_LOOSE_SUFFIXES) and name not in (*STATE_NAMES, *SIDE_FILES) and name[0] != "."
+    )
 
 
 def _is_weights(entry: Entry) -> bool:

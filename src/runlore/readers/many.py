@@ -70,13 +70,10 @@ def _others(tree: Tree, folder: str, runs: list[RunFolder]) -> tuple[list[str], 
     ):
         return [], []
     taken = {Path(path).relative_to(folder).parts[:1] for run in runs for path in (run.path, *run.files)}
-    inner = [
-        entry.path
-        for entry in sorted(tree.entries(folder))
-        if entry.is_folder
-        and not entry.is_link
-        and entry.name[0] != "."
-        and (entry.name,) not in taken
-        and (folders.loose_files(tree, entry.path) or folders.checkpoints_in(Path(entry.path)))
-    ]
-    return [path for path in folders.loose_files(tree, folder) if (name_of(path),) not in taken], inner
+    inner = []
+    for entry in sorted(tree.entries(folder)):
+        if entry.is_folder and not entry.is_link and entry.name[0] != "." and (entry.name,) not in taken:
+            below = [one.path for one in Search(tree).runs(entry.path, loose=True)]
+            is_run = entry.path in below or folders.checkpoints_in(Path(entry.path))
+            inner += [entry.path] if is_run else below
+    return Search(tree).alone(folder).loose, inner

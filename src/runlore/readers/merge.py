@@ -41,7 +41,26 @@ def merged(run: Run, other: Run) -> Run:
         state=replace(state, epoch=None, told_to_stop=False) if goes_on else state,
         summaries=(*run.summaries, *closings),
         restarts=run.restarts or other.restarts,
+        crash=run.crash or (other.crash if other.last_step >= end else None),
+        saves=run.saves or other.saves,
         given=joined(run.given, other.given),
+    )
+
+
+def with_ending(run: Run, other: Run) -> Run:
+    """With what another log of the run says of its plan and its end."""
+    ours, theirs = run.state, other.state
+    return replace(
+        run,
+        source=replace(run.source, merged=(*run.source.merged, other.source.path)),
+        state=replace(
+            ours,
+            num_train_epochs=ours.num_train_epochs or theirs.num_train_epochs,
+            has_ended=ours.has_ended or theirs.has_ended,
+        ),
+        crash=run.crash or other.crash,
+        saves=run.saves or other.saves,
+        harmless=run.harmless or other.harmless,
     )
 
 

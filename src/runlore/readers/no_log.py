@@ -5,6 +5,17 @@ import re
 from runlore.errors import RunloreError
 from runlore.readers.limits import MAX_NESTING
 
+_BINARY = {
+    b"PK\x03\x04": "a zip archive (a weights file or training_args.bin is one; save a workbook as CSV)",
+    b"\x80": "a pickle, which runlore never loads",
+    b"\x89PNG": "a picture",
+    b"\xff\xd8\xff": "a picture",
+    b"%PDF": "a PDF",
+    b"PAR1": "a Parquet table",
+    b"BZh9": "bzip2-compressed; unpack it first",
+    b"\xfd7zXZ": "xz-compressed; unpack it first",
+    b"\x28\xb5\x2f\xfd": "zstd-compressed; unpack it first",
+}
 _WEB_PAGE = rb"(?i)\A\s*<(?:!doctype|html|\?xml|head|body)"
 # Tried in order on the start of the file.
 _SIGNS = (
@@ -30,8 +41,14 @@ _SIGNS = (
         rb'"(?:best_metric|is_local_process_zero)"\s*:',
         "it is a trainer state that was cut before its first row",
     ),
-    (rb'\A\s*[\[{]\s*(?:["\[\]{}\d]|\Z)', "it is JSON without a log_history"),
+    (rb'\A\s*[\[{]\s*(?:["\[\]{}]|[\d.]+\s*[,\]]\s*(?:\d|\Z)|\Z)', "it is JSON without a log_history"),
 )
+
+
+def refuse_binary(data: bytes) -> None:
+    for magic, what in _BINARY.items():
+        if data.startswith(magic):
+            raise RunloreError(f"not a training log: it is {what}")
 
 
 def is_web_page(data: bytes) -> bool:
@@ -46,5 +63,5 @@ def not_a_log(data: bytes) -> RunloreError:
             return RunloreError(f"not a training log: {cause}")
     return RunloreError(
         "not a training log: it has no log_history, no column named loss, "
-        "and no line such as {'loss': 1.23, ...}"
+        "no line such as `loss: 1.23`, and no crash"
     )

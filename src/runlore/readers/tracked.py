@@ -1,26 +1,35 @@
-"""Builds runs from what a tracker recorded: rows or single values, their times and the run's arguments."""
+"""Builds runs from what any engine or tracker recorded: its rows or single values, and its arguments."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from runlore.engines import TRANSFORMERS, Engine, recognise
+from runlore.errors import RunloreError
 from runlore.readers.arguments import given_by
-from runlore.readers.columns import Columns, row_kind
-from runlore.readers.limits import MAX_STEP, check_metric_count
-from runlore.readers.names import MARKS, RUN_LABELS, SPLIT_LABELS, usual_names
+from runlore.readers.clocks import TOTAL_EPOCHS, TOTAL_STEPS, clocked, epochs_done, leading_rows
+from runlore.readers.columns import Table, stacked, table_of
+from runlore.readers.limits import MAX_STEP, check_metric_count, check_run_count
+from runlore.readers.names import RUN_LABELS, SPLIT_LABELS, is_label, is_telling, usual_names
+from runlore.readers.timeline import as_run, row_kind
 from runlore.readers.trainer_state import state_from
-from runlore.roles import TRAINING_ROLES, is_training_row
+from runlore.readers.trees import name_of
+from runlore.roles import HELD_OUT_WORDS, TRAINING_ROLES, direction_of, is_held_out, role_of
 from runlore.run import Run, Source, State, numbered
+from runlore.stats import Floats
+from runlore.words import listing, shorten
 
 Row = dict[str, Any]
 
-_BATCH = 5000
 # These come with every kind of row.
 _COMPANIONS = ("epoch", "num_input_tokens_seen", "train_tokens_per_second")
-_OF_ANY_SPLIT = ("step", "epoch", "elapsed_time")
 _INTERVALS = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps")
+# In console output, the line that a row was printed on.
+LINE = "#line"
 
 
 class Point(NamedTuple):
@@ -31,54 +40,35 @@ class Point(NamedTuple):
     value: float
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recording:
-    """One launch, or all that a tracker keeps under one name. Its rows have the Trainer's names."""
+    """One launch, or all that a tracker keeps under one name."""
 
-    rows: list[Row]
+    table: Table
     arguments: dict[str, Any] = field(default_factory=dict)
     name: str | None = None
+    # What its column `step` counts.
+    unit: str = "step"
 
 
-def renamed(rows: list[Row]) -> list[Row]:
-    logged = _names_in(rows)
-    names = _usual_names(logged)
-    if all(names.get(name) == name for name in logged):
-        return rows
-    return [{names[name]: value for name, value in row.items() if name in names} for row in rows]
-
-
-def separated(rows: list[Row]) -> list[Recording]:
-    """One recording for each run that the rows name, with a held-out split's metrics named as evaluations."""
-    names = _names_in(rows)
-    run, split = (
-        next((name for name in labels if name in names), None) for labels in (RUN_LABELS, SPLIT_LABELS)
-    )
-    if not (run or split):
-        return [Recording(rows)]
-    runs = defaultdict(list)
-    for row in rows:
-        if str(row.pop(split or "", "")).lower().startswith(("val", "eval", "test", "dev")):
-            row = {
-                name if name in _OF_ANY_SPLIT or name == run else f"eval_{name.removeprefix('eval_')}": value
-                for name, value in row.items()
-                if name != "learning_rate"
-            }
-        runs[str(row.pop(run, "")) if run else ""].append(row)
-    return [Recording(own, name=name or None) for name, own in runs.items()]
+def recorded(rows: Sequence[Row], arguments: dict[str, Any], name: str | None = None) -> Recording:
+    return Recording(table_of(rows, is_label), arguments, name)
 
 
 def rows_of(points: Iterable[Point], started: float | None = None) -> list[Row]:
     """Values logged one by one, put back into the rows that they were logged in."""
     points = list(points)
-    names = _usual_names({point.name for point in points})
-    kinds = {new: None if new in _COMPANIONS else row_kind(new) for new in names.values()}
+    check_metric_count(len(logged := {point.name for point in points}))
+    names = usual_names(logged)
+    kinds = {
+        name: None if new in _COMPANIONS else row_kind(new) for name, new in names.items() if new != "step"
+    }
     origin = min((point.time for point in points), default=0) if started is None else started
     rows: list[Row] = []
     row: Row = {}
     kind = None
-    for step, time, logged, value in points:
-        if (name := names.get(logged, "step")) == "step":
+    for step, time, name, value in points:
+        if name not in kinds:
             continue
         own = kinds[name]
         if name in row or step != row.get("step") or (own and kind and own != kind):
@@ -90,104 +80,170 @@ def rows_of(points: Iterable[Point], started: float | None = None) -> list[Row]:
     return rows
 
 
-def _names_in(rows: list[Row]) -> set[str]:
-    return {name for shape in set(map(tuple, rows)) for name in shape}
-
-
-def _usual_names(names: set[str]) -> dict[str, str]:
-    check_metric_count(len(names))
-    return usual_names(names)
-
-
 def as_runs(recordings: Iterable[Recording], source: Source) -> list[Run]:
-    """A launch that starts part-way continues the run before it, if that has the same name."""
+    """None, if they hold no key that has a role."""
+    recordings = list(recordings)
+    keys = dict.fromkeys(name for recording in recordings for name in recording.table.columns)
+    is_trainers = any("logging_steps" in recording.arguments for recording in recordings)
+    engine = TRANSFORMERS if is_trainers else recognise(keys, file=name_of(source.path))
+    parts = [
+        part for one in recordings for part in _separated(replace(one, table=standardised(one.table, engine)))
+    ]
+    runs = (run_of(launches, source, engine) for launches in grouped(parts, engine, is_printed=False))
+    return numbered([run for run in runs if any(map(is_telling, run.metrics))])
+
+
+def without_roles(keys: Iterable[str]) -> RunloreError:
+    """For a log whose numbers were read, and mean nothing to runlore."""
+    names = [shorten(key, 40) for key in keys]
+    return RunloreError(
+        f"no column named loss, and none of its keys ({listing(names, 8)}) tells what it measures. "
+        f"Say which is which, as in --metric '{names[-1]}=loss'"
+    )
+
+
+def standardised(table: Table, engine: Engine) -> Table:
+    """With the usual names, and with the total of a loss that is logged in parts."""
+    parts = [name for name in table.columns if engine.parts and re.fullmatch(engine.parts, name)]
+    logged, table = table, table.renamed(usual_names(table.columns, engine))
+    for total in ("loss", "eval_loss"):
+        own = [name for name in parts if is_held_out(name) == is_held_out(total)]
+        if own and total not in table:
+            places = np.flatnonzero(logged.having(own))
+            column = (places, np.sum([logged.dense(name)[places] for name in own], axis=0))
+            columns, logged_as = {**table.columns, total: column}, {**table.logged_as, total: " + ".join(own)}
+            table = replace(table, columns=columns, logged_as=logged_as)
+    # Printed with three decimals, any rate is 0.
+    if (
+        engine is not TRANSFORMERS
+        and "learning_rate" in table
+        and not table.columns["learning_rate"][1].any()
+    ):
+        return table.without("learning_rate")
+    return table
+
+
+def _separated(recording: Recording) -> Iterator[Recording]:
+    """One for each run that the rows name, with a held-out split's metrics named as evaluations."""
+    table = recording.table
+    for split in (name for name in SPLIT_LABELS if name in table.words and name in table):
+        table = _with_evaluations(table, split)
+    label = next((name for name in RUN_LABELS if name in table.words and name in table), None)
+    codes, table = table.dense(label or ""), table.without(*table.words)
+    if not label:
+        yield replace(recording, table=table)
+        return
+    check_run_count(len(names := recording.table.words[label]))
+    for code, name in enumerate(names):
+        yield replace(recording, table=table.where(codes == code), name=name.strip() or None)
+
+
+def _with_evaluations(table: Table, label: str) -> Table:
+    words = [word.strip().lower() for word in table.words[label]]
+    held_out = [code for code, word in enumerate(words) if word in HELD_OUT_WORDS]
+    # A column with one value describes the data, and parts no rows.
+    if len(words) < 2 or not held_out:
+        return table
+    columns, codes = dict(table.columns), table.dense(label)
+    for code in held_out:
+        prefix = "test_" if words[code].startswith("test") and len(held_out) > 1 else "eval_"
+        for name, (places, values) in list(columns.items()):
+            if (direction_of(name) or role_of(name)) and not is_held_out(name) and name not in table.words:
+                own = codes[places] == code
+                columns[name] = (places[~own], values[~own])
+                if name != "learning_rate" and own.any():
+                    columns[prefix + name] = (places[own], values[own])
+    return replace(table, columns={name: column for name, column in columns.items() if len(column[0])})
+
+
+def grouped(recordings: Iterable[Recording], engine: Engine, is_printed: bool) -> list[list[Recording]]:
+    """The launches of each run. One that starts part-way continues the run before it, if of the same name."""
     groups: list[list[Recording]] = []
-    for launch in (launch for recording in recordings for launch in _launches(recording)):
-        if groups and groups[-1][0].name == launch.name and _continues(groups[-1], launch):
-            groups[-1].append(launch)
-        else:
-            groups.append([launch])
-    return numbered([run for group in groups if (run := _run(group, source)).metrics.keys() & MARKS])
+    begun = np.nan
+    for recording in recordings:
+        table, unit = clocked(recording.table, engine, is_printed)
+        for launch, first in _launches(replace(recording, table=table, unit=unit), is_printed):
+            if groups and groups[-1][0].name == launch.name and not first <= begun:
+                groups[-1].append(launch)
+                begun = first if np.isnan(begun) else begun
+            else:
+                groups.append([launch])
+                begun = first
+    check_run_count(len(groups))
+    return groups
 
 
-def _training_steps(rows: list[Row]) -> Iterator[tuple[int, float]]:
-    for place, row in enumerate(rows):
-        if isinstance(step := row.get("step"), int | float) and is_training_row(tuple(row)):
-            yield place, step
-
-
-def _launches(recording: Recording) -> Iterator[Recording]:
-    """Split wherever training starts over from its first step."""
-    steps = [step for _, step in _training_steps(recording.rows)]
+def _launches(recording: Recording, is_printed: bool) -> Iterator[tuple[Recording, float]]:
+    """Split wherever training starts over, or is printed to go back. Each comes with its first step."""
+    table = recording.table
+    clock = "step" if "step" in table and recording.unit != "row" else "epoch"
+    places = np.flatnonzero(leading_rows(table) & table.having([clock]))
+    steps = table.dense(clock)[places]
     # A resume runs steps again, so where none repeats the rows were only sorted by something else.
-    if steps != sorted(steps) and len(set(steps)) == len(steps):
-        rows = sorted(
-            recording.rows,
-            key=lambda row: step if isinstance(step := row.get("step"), int | float) else math.inf,
-        )
-        recording = replace(recording, rows=rows)
-    starts, first, last = [0], math.inf, -math.inf
-    for place, step in _training_steps(recording.rows):
-        starts += [place] * (step <= first < last)
-        first, last = min(first, step), step
+    if (steps[1:] < steps[:-1]).any() and not is_printed and len(np.unique(steps)) == len(steps):
+        order = np.nan_to_num(table.dense(clock), nan=np.inf).argsort(kind="stable")
+        yield replace(recording, table=table.moved(order.argsort())), steps.min()
+        return
+    starts = _starts(steps, is_printed and recording.unit != "row")
+    if recording.unit == "epoch":
+        # A first epoch that comes twice was a false start.
+        again = np.flatnonzero((steps[1:] == steps[:-1]) & (steps[1:] == steps.min())) + 1
+        starts = sorted({*starts, *again.tolist()})
     # Rows in no order, or newest first, are one run that needs sorting.
-    if len(starts) > max(3, len(recording.rows) // 4):
-        starts = [0]
-    for start, end in zip(starts, [*starts[1:], len(recording.rows)], strict=True):
-        yield replace(recording, rows=recording.rows[start:end])
+    starts = [0] if len(starts) > max(3, table.rows // 4) else starts
+    for start, end in pairwise([*starts, len(steps)]):
+        rows = table.between(
+            int(places[start]) if start else 0, int(places[end]) if end < len(steps) else table.rows
+        )
+        if start and recording.unit == "row":
+            rows = rows.with_column("step", rows.dense("step") - rows.dense("step")[0] + 1)
+        yield replace(recording, table=rows), steps[start] if len(steps) else np.nan
 
 
-def _first_step(launch: Recording) -> float | None:
-    return next((step for _, step in _training_steps(launch.rows)), None)
+def _starts(steps: Floats, at_any_rewind: bool) -> list[int]:
+    rewinds = steps[1:] < steps[:-1]
+    if not at_any_rewind:
+        rewinds &= steps[1:] <= np.minimum.accumulate(steps)[:-1]
+    return [0, *(np.flatnonzero(rewinds) + 1).tolist()]
 
 
-def _continues(run: list[Recording], launch: Recording) -> bool:
-    begun = next((step for earlier in run if (step := _first_step(earlier)) is not None), None)
-    step = _first_step(launch)
-    return begun is None or step is None or step > begun
-
-
-def _run(launches: list[Recording], source: Source) -> Run:
-    columns, arguments = Columns(), dict[str, Any]()
-    for launch in launches:
-        arguments |= launch.arguments
-        for start in range(0, len(launch.rows), _BATCH):
-            columns.add(launch.rows[start : start + _BATCH])
+def run_of(launches: list[Recording], source: Source, engine: Engine) -> Run:
+    arguments = {name: value for launch in launches for name, value in launch.arguments.items()}
+    table, unit = stacked([launch.table for launch in launches]), launches[-1].unit
+    steps, epochs = (_last_count(table, name) for name in (TOTAL_STEPS, TOTAL_EPOCHS))
+    reached = (
+        _last_count(table.where(table.having([TOTAL_STEPS])), "step")
+        if steps and engine is TRANSFORMERS
+        else None
+    )
+    table, done = epochs_done(table.without(TOTAL_STEPS, TOTAL_EPOCHS, LINE), engine, unit)
     stated = state_from({name: arguments.get(name) for name in _INTERVALS})
-    # The number of epochs is only a default where the steps are given.
     state = replace(
         stated,
         stated={},
         fields=State.fields,
-        num_train_epochs=None if stated.max_steps else stated.num_train_epochs,
+        max_steps=steps or stated.max_steps,
+        global_step=reached,
+        epoch=done,
+        # The number of epochs is only a default where the steps are given.
+        num_train_epochs=epochs or (None if stated.max_steps else stated.num_train_epochs),
     )
-    run = columns.as_run(replace(source, name=launches[0].name), state)
-    run = replace(run, given=given_by(arguments, "the logged arguments"), restarts=_restarts(run, launches))
-    return _with_stated_plan(_without_epoch_index(run))
+    repairs = source.repairs + ("steps-inferred",) * (unit == "inferred step")
+    source = replace(source, name=launches[0].name, engine=engine.name, repairs=repairs)
+    run = as_run(table, source, state, unit.removeprefix("inferred "))
+    given = given_by(arguments, "the logged arguments")
+    return replace(run, given=given, restarts=_restarts(run, launches))
+
+
+def _last_count(table: Table, name: str) -> int | None:
+    last = table.columns[name][1][-1] if name in table else 0
+    return int(last) if 1 <= last <= MAX_STEP else None
 
 
 def _restarts(run: Run, launches: list[Recording]) -> tuple[int, ...]:
     steps = run.signal(*TRAINING_ROLES).steps
-    firsts = [step for launch in launches if (step := _first_step(launch)) is not None][1:]
-    places = [int(steps.searchsorted(step)) for step in firsts] if run.has_steps else []
+    firsts = [
+        first for one in launches if len(first := one.table.dense("step")[leading_rows(one.table)][:1])
+    ][1:]
+    places = [int(steps.searchsorted(first[0])) for first in firsts] if run.has_steps else []
     return tuple(sorted({*run.restarts, *(int(steps[place - 1]) for place in places if place)}))
-
-
-def _with_stated_plan(run: Run) -> Run:
-    """LLaMA-Factory and ms-swift state it in every row."""
-    totals = run["total_steps"].finite.values
-    if not len(totals) or not run.has_steps or not 1 <= totals[-1] <= MAX_STEP:
-        return run
-    metrics = {name: series for name, series in run.metrics.items() if name != "total_steps"}
-    reached = int(run["total_steps"].steps[-1])
-    return replace(
-        run, metrics=metrics, state=replace(run.state, max_steps=int(totals[-1]), global_step=reached)
-    )
-
-
-def _without_epoch_index(run: Run) -> Run:
-    """Lightning numbers the epoch that is under way, where the Trainer counts how much is done."""
-    epochs = run["epoch"].finite.values
-    if len(epochs) < 3 or (epochs % 1).any() or epochs[0] != 0 or epochs[1] != 0:
-        return run
-    return replace(run, metrics={"epoch_index" if n == "epoch" else n: s for n, s in run.metrics.items()})

@@ -12,7 +12,9 @@ from runlore.errors import RunloreError
 from runlore.readers.columns import Columns
 from runlore.readers.guard_record import RECORD_KEY, from_record
 from runlore.readers.limits import MAX_NESTING, MAX_STEP
+from runlore.readers.names import as_asked
 from runlore.readers.salvage import salvage_history, salvage_state
+from runlore.readers.timeline import as_run
 from runlore.run import Run, Source, State
 
 _SLICE = 1 << 18
@@ -92,7 +94,12 @@ def read_fields(fields: dict[str, Any], name: str) -> Run:
 
 def _run(columns: Columns, source: Source, fields: dict[str, Any]) -> Run:
     record = _mapping(_mapping(fields.get("stateful_callbacks")).get(RECORD_KEY))
-    return replace(columns.as_run(source, state_from(fields)), interventions=from_record(record))
+    table, source = (
+        columns.table(),
+        replace(source, repairs=source.repairs + ("stray-entries",) * columns.has_strays),
+    )
+    table = table.renamed(as_asked({name: name for name in table.columns}))
+    return replace(as_run(table, source, state_from(fields)), interventions=from_record(record))
 
 
 def too_deep() -> RunloreError:

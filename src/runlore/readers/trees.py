@@ -3,11 +3,16 @@
 import os
 import re
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
 from runlore.readers.decode import read_stream, too_large
 from runlore.readers.limits import MAX_BYTES
+
+_read: ContextVar[set[tuple[int, int]]] = ContextVar("read")
 
 
 class Entry(NamedTuple):
@@ -59,12 +64,34 @@ class Disk:
         return Stamp(status.st_size, str(status.st_mtime_ns))
 
     def read(self, path: str) -> bytes:
-        with Path(path).open("rb") as file:
+        with noted(Path(path).open("rb")) as file:
             status = os.fstat(file.fileno())
             return file.read() if stat.S_ISREG(status.st_mode) else read_stream(file)
 
     def stream(self, path: str) -> IO[bytes] | None:
-        return Path(path).open("rb")
+        return noted(Path(path).open("rb"))
+
+
+@contextmanager
+def noting_reads() -> Iterator[None]:
+    """So that no output replaces an input."""
+    token = _read.set(set())
+    try:
+        yield
+    finally:
+        _read.reset(token)
+
+
+def noted(file: IO[bytes]) -> IO[bytes]:
+    with suppress(OSError):
+        status = os.fstat(file.fileno())
+        _read.get(set()).add((status.st_dev, status.st_ino))
+    return file
+
+
+def was_read(path: Path) -> bool:
+    """Whether that file has been read as input, under any name."""
+    return path.is_file() and ((status := path.stat()).st_dev, status.st_ino) in _read.get(set())
 
 
 def name_of(path: str) -> str:

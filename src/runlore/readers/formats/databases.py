@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from runlore.errors import RunloreError
 from runlore.readers.arguments import json_fields
 from runlore.readers.formats import mlflow
-from runlore.readers.tracked import Point, Recording, as_runs, renamed
+from runlore.readers.tracked import Point, Recording, as_runs, recorded
 from runlore.run import Run, Source
 from runlore.words import first_line
 
@@ -81,4 +81,4 @@ def _trackio(database: sqlite3.Connection) -> Iterator[Recording]:
             {"step": step, "elapsed_time": (time - timed[0][0]).total_seconds(), **values}
             for time, step, values in timed
         ]
-        yield Recording(renamed(rows), json_fields(configs.get(run, b"{}")), str(name))
+        yield recorded(rows, json_fields(configs.get(run, b"{}")), str(name))

@@ -7,7 +7,7 @@ import jiter
 
 from runlore.errors import RunloreError
 from runlore.readers.arguments import STATED_NAMES
-from runlore.readers.tracked import Point, Recording, as_runs, rows_of
+from runlore.readers.tracked import Point, Recording, as_runs, recorded, rows_of
 from runlore.readers.trees import Tree, read_within_limit
 from runlore.run import Run, Source
 
@@ -34,7 +34,7 @@ def read_file_store(tree: Tree, folder: str, files: list[str]) -> list[Run]:
 def recording(points: Iterable[Point], parameters: Mapping[str, str], name: str | None) -> Recording:
     # One call's values share a time. Evaluation can follow training within the same millisecond.
     ordered = sorted(points, key=lambda p: (p.time, p.step, p.name.startswith(("eval_", "train_", "total_"))))
-    return Recording(rows_of(ordered), {key: _parameter(text) for key, text in parameters.items()}, name)
+    return recorded(rows_of(ordered), {key: _parameter(text) for key, text in parameters.items()}, name)
 
 
 def _points(name: str, data: bytes, repairs: list[str]) -> list[Point]:

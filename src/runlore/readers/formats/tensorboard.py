@@ -11,7 +11,7 @@ import numpy as np
 from runlore.errors import RunloreError
 from runlore.readers.arguments import json_fields
 from runlore.readers.formats.protobuf import fields, parts
-from runlore.readers.tracked import Point, Recording, as_runs, rows_of
+from runlore.readers.tracked import Point, Recording, as_runs, recorded, rows_of
 from runlore.run import Run, Source
 
 _HEAD, _CHECKSUM = 12, 4
@@ -45,7 +45,7 @@ def _launch(data: bytes, repairs: list[str]) -> tuple[float, Recording]:
                     points.append(Point(float(event.get(_STEP, 0)), time, tag, number))
         except (ValueError, TypeError, AttributeError, struct.error):
             raise _damaged(place) from None
-    return started or 0, Recording(rows_of(points, started), arguments)
+    return started or 0, recorded(rows_of(points, started), arguments)
 
 
 def _scalar(value: dict[int, bytes]) -> float | None:

@@ -8,9 +8,9 @@ from typing import Any
 import jiter
 
 from runlore.errors import RunloreError
-from runlore.readers.columns import SUMMARY_NAMES
 from runlore.readers.formats.protobuf import fields, parts
-from runlore.readers.tracked import Recording, as_runs, renamed
+from runlore.readers.timeline import SUMMARY_NAMES
+from runlore.readers.tracked import as_runs, recorded
 from runlore.run import Run, Source
 
 _BLOCK, _HEAD = 32_768, 7
@@ -41,7 +41,7 @@ def read_wandb(data: bytes, path: str, repairs: list[str]) -> list[Run]:
     if rows and "train_runtime" in summary:
         ending = {key: rows[-1][key] for key in ("train/global_step", "train/epoch") if key in rows[-1]}
         rows.append(ending | {key: summary[key] for key in SUMMARY_NAMES if key in summary})
-    return as_runs([Recording(renamed(rows), arguments, name)], Source(path, "wandb", tuple(repairs)))
+    return as_runs([recorded(rows, arguments, name)], Source(path, "wandb", tuple(repairs)))
 
 
 def _items(message: bytes) -> dict[str, Any]:
