@@ -66,6 +66,21 @@ _MODULES = (
     "outcome.reward_flat",
     "resources.memory_growth",
     "resources.slowdown",
+    "crash.gpu_out_of_memory",
+    "crash.host_out_of_memory",
+    "crash.disk_full",
+    "crash.time_limit",
+    "crash.collective_timeout",
+    "crash.hardware_fault",
+    "crash.index_out_of_range",
+    "crash.shape_mismatch",
+    "crash.dtype_mismatch",
+    "crash.device_mismatch",
+    "crash.no_gradient",
+    "crash.loss_scale_exhausted",
+    "crash.data_loader",
+    "crash.checkpoint_unreadable",
+    "crash.version_mismatch",
     "resources.run_ended_early",
     "resources.summary_misleading",
 )
@@ -88,7 +103,7 @@ def check(
     """Run every rule that applies to the run's objective."""
     findings, not_checked = [], []
     for name, rule in RULES.items():
-        if facts.objective not in rule.objectives:
+        if not rule.applies_to(facts):
             continue
         try:
             if name in ignore:

@@ -7,10 +7,12 @@ from functools import cached_property
 from textwrap import dedent
 from typing import Any
 
+from runlore.errors import RunloreError
 from runlore.recover import Facts
 from runlore.recover.objective import PREFERENCE, REINFORCEMENT
 from runlore.report import RECOVER, UNKNOWN_CAUSE, Action, Do, Finding, Scale, Set, Severity, Span
 from runlore.roles import usual_key
+from runlore.words import first_line
 
 __all__ = ["RECOVER", "REINFORCEMENT", "Do", "Facts", "Scale", "Set"]
 
@@ -43,7 +45,7 @@ class Rule:
     check: Callable[..., Findings]
     objectives: Sequence[str]
     # Whether its thresholds were checked on a real log that has the fault.
-    seen: bool
+    seen: bool = False
     # Roles or keys that must be logged. "a|b" is either.
     needs: Sequence[str] = ()
     # The outcome that its findings are a form of, if any.
@@ -60,6 +62,10 @@ class Rule:
     mended_by_rollback: bool = False
     # The last good checkpoint is the result to keep, rather than a place to restart from.
     keeps: bool = False
+    # It rests on the Trainer's habits, or on what is usual for the models that it trains.
+    trainer_only: bool = False
+    # It runs where the job died of it.
+    is_crash: bool = False
 
     @property
     def name(self) -> str:
@@ -80,12 +86,24 @@ class Rule:
         )
         return Page(summary, signature, causes, fix, harmless)
 
+    def applies_to(self, facts: Facts) -> bool:
+        if self.is_crash:
+            return facts.run.crash is not None and facts.run.crash.rule == self.name
+        return facts.objective in self.objectives and (facts.run.is_trainers or not self.trainer_only)
+
     def run(self, facts: Facts, options: Mapping[str, float]) -> list[Finding]:
         """This rule's findings. Raises `Unchecked` where its input is missing."""
         for need in self.needs:
             if not any(name in facts.run.roles or name in facts.run for name in need.split("|")):
                 raise Unchecked(f"no {usual_key(need.split('|')[0])}")
-        return [self.completed(finding) for finding in self.check(facts, **options)]
+        try:
+            return [self.completed(finding) for finding in self.check(facts, **options)]
+        except Exception as error:
+            if isinstance(error, Unchecked) or self.check.__module__.startswith("runlore."):
+                raise
+            raise RunloreError(
+                f"the rule {self.name} failed ({type(error).__name__}: {first_line(error)})"
+            ) from None
 
     def completed(self, finding: Finding) -> Finding:
         causes = self._ranked(finding.holds) if finding.reaches("warning") else ()
@@ -98,7 +116,7 @@ class Rule:
         tested = list(zip(self.page.causes, holds or [None] * len(self.page.causes), strict=True))
         if shown := [cause.replace(". If so, ", ". The log fits this: ") for cause, fits in tested if fits]:
             return tuple(shown)
-        if len(tested) == 1:
+        if len(tested) <= 1:
             return self.page.causes
         possible = [
             cause.replace(". If so, ", ". The sign to look for: ") for cause, fits in tested if fits is None
@@ -106,7 +124,9 @@ class Rule:
         return (UNKNOWN_CAUSE, *possible)
 
 
-def rule(objectives: Sequence[str], **traits: Any) -> Callable[[Callable[..., Findings]], Rule]:
+def rule(
+    objectives: Sequence[str] = EVERY_OBJECTIVE, **traits: Any
+) -> Callable[[Callable[..., Findings]], Rule]:
     return lambda check: Rule(check, objectives, **traits)
 
 

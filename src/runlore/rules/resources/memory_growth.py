@@ -4,8 +4,10 @@ from runlore.rules._base import EVERY_OBJECTIVE, Facts, Findings, found, require
 from runlore.stats import ratio, running_median
 from runlore.words import number, percent
 
+_CRASHES = ("gpu-out-of-memory", "host-out-of-memory")
 
-@rule(EVERY_OBJECTIVE, needs=["memory"], explains=["run-ended-early", "slowdown"], seen=False)
+
+@rule(EVERY_OBJECTIVE, needs=["memory"], explains=[*_CRASHES, "slowdown"], seen=False)
 def memory_growth(facts: Facts, *, min_growth: float = 0.25) -> Findings:
     """Memory use keeps climbing.
 
@@ -20,7 +22,7 @@ def memory_growth(facts: Facts, *, min_growth: float = 0.25) -> Findings:
     """
     signals = facts.run.roles.get("memory", ())
     require_rows(max((len(signal.finite) for signal in signals), default=0), 6, "memory")
-    least = min_growth / (2 if facts.run.crash and facts.run.crash.kind == "out-of-memory" else 1)
+    least = min_growth / (2 if facts.run.crash and facts.run.crash.rule in _CRASHES else 1)
     for signal in signals:
         if len(rows := signal.finite[len(signal.finite) // 10 :]) < 6:
             continue

@@ -2,27 +2,13 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from runlore.report import Action, Severity
-from runlore.rules._base import EVERY_OBJECTIVE, Do, Facts, Findings, Set, Unchecked, found, rule
+from runlore.report import Finding
+from runlore.rules._base import EVERY_OBJECTIVE, Do, Facts, Findings, Unchecked, found, rule
 from runlore.rules._settings import shorter_run
+from runlore.rules.crash._died import died, place_of
+from runlore.run import Crash
 from runlore.stats import ratio
 from runlore.words import number, percent
-
-_RESUME = "Resume from the last checkpoint."
-# For each kind of crash: the advice, and whether resuming as it is can work.
-_CRASHES = {
-    "out-of-memory": (
-        "Use a smaller batch with more accumulation, or a lower `max_length`. Then resume.",
-        False,
-    ),
-    "disk-full": ("Free some disk, keep fewer checkpoints with `save_total_limit`, and resume.", False),
-    "time-limit": (_RESUME, True),
-    "loss-scale": ("Train in bf16: fp16 overflows at every scale.", False),
-    "communication": ("Look in the other ranks' logs for the first error, then resume.", True),
-    "interrupted": (_RESUME, True),
-    "exception": ("Fix that error, then resume from the last checkpoint.", False),
-    "killed": ("Check the host's memory and the job's limits, then resume.", True),
-}
 
 
 @rule(EVERY_OBJECTIVE, afterwards=True, seen=True)
@@ -39,21 +25,16 @@ def run_ended_early(facts: Facts, *, min_share: float = 0.02) -> Findings:
     """
     run, progress, state = facts.run, facts.progress, facts.run.state
     planned, last, asked = progress.planned_steps, progress.last_step, facts.setting("num_train_epochs")
-    place = facts.at(last) + (f" of {planned:,} ({percent(last / planned)})" if planned else "")
+    place = place_of(facts)
     say = partial(found, last_step=last, planned_steps=planned, spans=[(last, last)])
-    if run.crash and progress.status != "finished":
-        (advice, can_resume), kind = _CRASHES[run.crash.kind], run.crash.kind
-        halves = _smaller_batches(facts) if kind == "out-of-memory" else []
-        severity: Severity = "note" if kind == "interrupted" else "error"
-        finding = say(
-            severity,
-            f"The job died after {place}: {run.crash.line}",
-            *halves,
-            Do(_RESUME if halves else advice),
-            holds=[True, None],
-            crash=kind,
+    if run.crash:
+        yield from _crashed(facts, run.crash)
+    elif state.has_ended and progress.status == "stopped-early":
+        yield say(
+            "note",
+            f"The run stopped itself at {place}, short of its plan.",
+            Do("Nothing, if that was intended."),
         )
-        yield replace(finding, can_resume=can_resume)
     elif not planned:
         raise Unchecked("no max_steps")
     elif progress.status == "stopped-early" and last < (1 - min_share) * planned:
@@ -91,7 +72,30 @@ def run_ended_early(facts: Facts, *, min_share: float = 0.02) -> Findings:
         yield found("note", message, Do(advice), last_step=last, planned_steps=planned, epochs=epochs)
 
 
-def _smaller_batches(facts: Facts) -> list[Action]:
-    names = ("per_device_train_batch_size", "gradient_accumulation_steps")
-    size, steps = (int(facts.setting(name) or 0) for name in names)
-    return [Set(names[0], size // 2), Set(names[1], 2 * steps)] if size and steps and not size % 2 else []
+def _crashed(facts: Facts, crash: Crash) -> Findings:
+    """Of a kind that has a rule of its own, only what was left undone."""
+    finding: Finding | None = None
+    if crash.rule == "interrupted":
+        finding = died(facts, "was interrupted by hand", holds=(True, None), can_resume=True, severity="note")
+    elif crash.rule == "killed":
+        advice = Do("Look above this, and in the scheduler's record, for who ended it and why.")
+        is_sent = "SIGTERM" in crash.line or "CANCELLED" in crash.line or "-15" in crash.line
+        finding = died(facts, "was ended by a signal", advice, holds=(True, None), can_resume=is_sent)
+    elif crash.rule in ("exception", "not-finite"):
+        advice = Do(
+            "Fix that error." if crash.line else "Give the log to its last line, which names the error."
+        )
+        finding = died(facts, "died", advice, holds=(True, None))
+    elif (last := facts.progress.last_step) and facts.progress.status != "finished":
+        finding = found(
+            "error",
+            f"The run ends at {place_of(facts)}.",
+            Do("Go on from the last checkpoint."),
+            spans=[(last, last)],
+            holds=[True, None],
+            last_step=last,
+            planned_steps=facts.progress.planned_steps,
+            crash=crash.kind,
+        )
+        finding = replace(finding, can_resume=True)
+    yield from [finding] if finding else []

@@ -5,7 +5,7 @@ from runlore.rules._base import EVERY_OBJECTIVE, Facts, Findings, Unchecked, fou
 from runlore.words import number
 
 
-@rule(EVERY_OBJECTIVE, afterwards=True, seen=True)
+@rule(EVERY_OBJECTIVE, afterwards=True, trainer_only=True, seen=True)
 def summary_misleading(facts: Facts, *, min_ratio: float = 1.1) -> Findings:
     """The closing summary overstates the speed or understates the loss. Only ever a note.
 
