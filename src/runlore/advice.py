@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from runlore.engines.wording import in_own_words, name_of_setting
 from runlore.recover import Facts
 from runlore.report import RECOVER, SEVERITIES, Action, Do, Finding, Scale, Set
 from runlore.rules import BROKE, RULES, WORSE
@@ -32,6 +33,7 @@ def resolve(facts: Facts, findings: Sequence[Finding]) -> list[Finding]:
         actions += [Do(f"Make the change given under {leaders[0]}.")] if leaders else []
         resolved[finding.rule] = replace(
             finding,
+            causes=_causes(facts, finding),
             advice=_in_words(facts, actions) or "No setting is known to fix this.",
             changes={action.setting: action.value for action in actions if isinstance(action, Set)},
             guard="recover" if RECOVER in actions else None,
@@ -39,7 +41,17 @@ def resolve(facts: Facts, findings: Sequence[Finding]) -> list[Finding]:
     return [resolved[finding.rule] for finding in findings]
 
 
+def _causes(facts: Facts, finding: Finding) -> tuple[str, ...]:
+    return tuple(filter(None, (in_own_words(facts.engine, cause) for cause in finding.causes)))
+
+
 def _applies(facts: Facts, action: Action, may_raise: bool) -> bool:
+    if (
+        not facts.run.is_trainers
+        and not isinstance(action, Do)
+        and not name_of_setting(facts.engine, action.setting)
+    ):
+        return False
     if isinstance(action, Do):
         return action != RECOVER or not any(i.action in ("skip", "rollback") for i in facts.run.interventions)
     now = facts.recipe.get(action.setting)
@@ -49,7 +61,9 @@ def _applies(facts: Facts, action: Action, may_raise: bool) -> bool:
 
 
 def _concrete(facts: Facts, action: Action) -> Action:
-    """A factor becomes a value where the present one is known."""
+    """A factor becomes a value where the present one is known. Only the Trainer can have the guard."""
+    if action == RECOVER and not facts.run.is_trainers:
+        return Do("Turn on `max_grad_norm`, and skip any batch whose loss is not finite.")
     if not isinstance(action, Scale):
         return action
     now = _present(facts, action.setting)
@@ -67,20 +81,26 @@ def _in_words(facts: Facts, actions: Sequence[Action]) -> str:
     sentences = []
     for kind, group in groupby(actions, type):
         clauses = [_clause(facts, action) for action in group]
-        sentences += clauses if kind is Do else [f"{'Set' if kind is Set else 'Use'} {listing(clauses)}."]
-    return " ".join(sentences)
+        is_whole = kind is Do or not facts.run.is_trainers
+        sentences += clauses if is_whole else [f"{'Set' if kind is Set else 'Use'} {listing(clauses)}."]
+    return " ".join(filter(None, sentences))
 
 
 def _clause(facts: Facts, action: Action) -> str:
     if isinstance(action, Do):
-        return action.text
+        return in_own_words(facts.engine, action.text)
+    name = name_of_setting(facts.engine, action.setting)
     if isinstance(action, Scale):
         times = number(max(action.factor, 1 / action.factor), 2)
-        return f"a `{action.setting}` about {times} times {'higher' if action.factor > 1 else 'lower'}"
+        change = f"about {times} times {'higher' if action.factor > 1 else 'lower'}"
+        return f"a `{action.setting}` {change}" if facts.run.is_trainers else f"Make {name} {change}."
     now = _present(facts, action.setting)
     was = f"it was {number(now)}" if now and not isinstance(now, bool) else ""
     gloss = "; ".join(filter(None, [action.gloss, was]))
-    return f"`{action.setting}={_literal(action.value)}`{f' ({gloss})' if gloss else ''}"
+    gloss = f" ({gloss})" if gloss else ""
+    if facts.run.is_trainers:
+        return f"`{action.setting}={_literal(action.value)}`{gloss}"
+    return f"Use {name}." if action.value is True else f"Set {name} to {_literal(action.value)}{gloss}."
 
 
 def _literal(value: Any) -> str:

@@ -1,11 +1,14 @@
 """From a run to its report: the one path that every command takes."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from runlore import advice, story
 from runlore.config import checked_ignore, checked_options
+from runlore.engines.wording import in_own_keys
 from runlore.forecast import Declined, forecast_loss
 from runlore.readers import Loadable, load
 from runlore.recover import Facts, recover
@@ -38,6 +41,8 @@ def explain(source: Loadable | Run, *, ignore: Iterable[str] = (), options: Opti
         except Declined as reason:
             forecast, no_forecast = None, str(reason)
         (outcome, then), normal = judge(facts, findings), story.looks_wrong_is_normal(facts, findings)
+        spelt = partial(in_own_keys, {} if run.is_trainers else run.logged_as)
+        findings = [replace(f, message=spelt(f.message), advice=spelt(f.advice)) for f in findings]
         return Report(
             run=run,
             objective=facts.objective,
@@ -46,8 +51,8 @@ def explain(source: Loadable | Run, *, ignore: Iterable[str] = (), options: Opti
             main_metric=facts.main_metric,
             outcome=outcome,
             next=then,
-            verdict=story.verdict(facts, outcome, findings, not_checked),
-            story=(*story.tell(facts, findings, forecast), *normal),
+            verdict=spelt(story.verdict(facts, outcome, findings, not_checked)),
+            story=(*map(spelt, story.tell(facts, findings, forecast)), *normal),
             normal=normal,
             recipe=facts.recipe,
             disagreements=facts.disagreements,

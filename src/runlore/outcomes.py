@@ -9,8 +9,9 @@ import numpy as np
 
 from runlore.detect.trend import Setback
 from runlore.recover import Facts
-from runlore.roles import Signal
+from runlore.roles import ACCURACIES, Signal
 from runlore.stats import mean, tail
+from runlore.words import number
 
 # The gains, as shares of a signal's size, that show learning, and good learning.
 _LEAST_GAIN, _LEAST_HELD_OUT_GAIN, _GOOD_GAIN, _GOOD_SCORE_GAIN = 0.04, 0.015, 0.3, 0.1
@@ -34,10 +35,37 @@ def gain(facts: Facts, signal: Signal) -> float:
 
 def evidence_of_learning(facts: Facts) -> Signal | None:
     """The highest signal that shows it."""
-    training = [facts.reward] if facts.is_reinforcement else [facts.loss, facts.run.signal("accuracy")]
-    for signal in (facts.score, *facts.eval_losses, *training):
+    training = [facts.main, *[facts.run.signal("accuracy")] * (not facts.is_reinforcement)]
+    for signal in (facts.score, *facts.eval_losses, *training) if not useless_level(facts) else ():
         if gain(facts, signal) > (_LEAST_HELD_OUT_GAIN if signal.is_held_out else _LEAST_GAIN):
             return signal
+    return None
+
+
+def useless_level(facts: Facts) -> str | None:
+    """A loss can fall, and the model still be no better than a guess. Says how that shows."""
+    score, held_out = facts.score, next((one.finite for one in facts.eval_losses if len(one.finite)), None)
+    best = float(score.finite.values[best_row(score)]) if len(score.finite) else math.nan
+    if (scale := score.full_scale) and not facts.is_reinforcement:
+        is_nothing = best >= 0.85 * scale if score.direction < 0 else best <= 0.01 * scale
+        if is_nothing and score.measure in ("wer", "cer", "f1", "matthews", "mcc", *ACCURACIES):
+            return f"{score.name} is {number(best)} at best"
+    shares = accuracy(facts)
+    if (
+        shares
+        and held_out
+        and (share := float(shares.values.max())) < 0.62
+        and facts.objective == "supervised"
+    ):
+        classes = max(2, round(math.exp(min(held_out.values.min(), 2.5))))
+        if share < 1.24 / classes and abs(held_out.values.min() / math.log(classes) - 1) < 0.04:
+            return f"{shares.name} and its loss are about those of a guess among {classes} classes"
+    is_language = facts.run.is_trainers and len(facts.loss) and 9 < facts.loss.values[0] < 20
+    last = held_out.values.min() if held_out else mean(tail(facts.loss.values, 0.1))
+    if is_language and last > 6.5 and facts.progress.status == "finished":
+        return (
+            f"its loss ends at {number(last)}, which for a language model is no better than word frequencies"
+        )
     return None
 
 
@@ -69,13 +97,17 @@ def is_too_soon(facts: Facts) -> bool:
     progress, rows = facts.progress, facts.run[facts.main_metric or ""]
     if progress.status == "finished" or (progress.epochs or 0) >= 2:
         return False
+    if not facts.run.is_trainers and not facts.from_start and not facts.rates.in_warmup:
+        return progress.last_step < 50
     if not facts.rates.in_warmup and progress.last_step - facts.warmup_end >= max(2000, facts.warmup_end):
         return False
     if progress.planned_steps:
         return facts.rates.in_warmup or progress.last_step < 0.25 * progress.planned_steps
     if progress.epochs is not None:
         return progress.epochs < 0.5
-    return facts.rates.in_warmup or (len(rows) < 20 and progress.last_step < 50)
+    # Rows of evaluations alone may lie any number of steps apart.
+    is_short = len(rows) < 20 and progress.last_step < 50 and (facts.run.has_steps or len(facts.main) > 0)
+    return facts.rates.in_warmup or is_short
 
 
 def best_row(signal: Signal) -> int:
@@ -142,7 +174,7 @@ def fits_closer(facts: Facts, since: int) -> bool:
 def overfits(facts: Facts, signal: Signal) -> bool:
     """Whether a rise of this held-out loss is overfitting, as opposed to another regression."""
     since = int(signal.finite.steps[best_row(signal)])
-    leaps = np.diff(facts.trend(signal).curve.heights).max() > math.log(8)
+    leaps = np.diff(facts.trend(signal).curve.heights).max() > math.log(8 if len(facts.loss) else 1.8)
     is_other = leaps or collapsed_score(facts) or at_chance(facts) or never_gained(facts, signal)
     return fits_closer(facts, since) and not is_other
 
@@ -160,11 +192,11 @@ def stopped_at_best(facts: Facts) -> bool:
     return facts.progress.status == "stopped-early" and facts.run.state.best_metric is not None
 
 
-def accuracy(facts: Facts) -> Signal | None:
+def accuracy(facts: Facts, of_training: bool = False) -> Signal | None:
     """The held-out accuracy as a share, without an evaluation from before any training."""
-    for score in facts.scores:
+    for score in facts.run.roles.get("accuracy", ()) if of_training else facts.scores:
         rows, is_error = score.finite.between(1), score.measure in ("error", "err")
-        if (is_error or score.measure in ("accuracy", "acc")) and score.full_scale and len(rows):
+        if (is_error or score.measure in ACCURACIES) and score.full_scale and len(rows):
             shares, name = rows.values.clip(0) / score.full_scale, score.name
             return Signal(
                 rows.steps,
@@ -175,9 +207,29 @@ def accuracy(facts: Facts) -> Signal | None:
     return None
 
 
+def guessed_classes(facts: Facts) -> int | None:
+    """K, where every loss is that of a guess among K classes.
+
+    Any settled loss is near some ln K, by chance.
+    """
+    values = facts.loss.values
+    level, is_language = mean(values), facts.engine.name in ("nanogpt", "megatron", "torchtitan", "fairseq")
+    if len(values) < 4 or not 0.6 < level < 13 or np.abs(values / level - 1).max() > 0.012:
+        return None
+    usual = (2, *(3, 4, 5, 10, 100, 1000) * (not is_language and not facts.run.is_trainers))
+    near = [k for k in usual if abs(level / math.log(k) - 1) < 0.004]
+    exact = [
+        k
+        for k in (*range(2, 21), *(2**n for n in range(5, 19)))
+        if np.abs(values / math.log(k) - 1).max() < 3e-4
+    ]
+    return next(iter([*exact, *near]), None)
+
+
 def at_chance(facts: Facts) -> bool:
     """Whether accuracy and loss are both those of a guess, and neither moves. One in K is right at ln K."""
-    score, loss = accuracy(facts), facts.loss or next(iter(facts.eval_losses), facts.loss)
+    score = accuracy(facts) or (accuracy(facts, of_training=True) if not facts.scores else None)
+    loss = facts.loss or next(iter(facts.eval_losses), facts.loss)
     if not score or len(loss.finite) < 2 or improves(facts, score):
         return False
     share, level = mean(tail(score.values, 0.5)), mean(tail(loss.finite.values, 0.3))

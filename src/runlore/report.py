@@ -241,6 +241,7 @@ class Report:
             "source": {
                 "path": source.path,
                 "format": source.format,
+                "engine": source.engine,
                 "repairs": source.repairs,
                 "run": source.position[0],
                 "runs": source.position[1],
@@ -258,7 +259,11 @@ class Report:
             "outcome": self.outcome,
             "next": self.next,
             "metrics": {
-                role: {"name": signal.name, "first": signal.values[0], "last": signal.values[-1]}
+                role: {
+                    "name": self.run.logged_as.get(signal.name, signal.name),
+                    "first": signal.values[0],
+                    "last": signal.values[-1],
+                }
                 for role, (signal, *_) in self.run.roles.items()
             },
             "verdict": self.verdict,

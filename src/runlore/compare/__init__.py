@@ -51,6 +51,11 @@ class Comparison:
     differing: list[str]
     links: list[Link]
 
+    @property
+    def unit(self) -> str:
+        """What `at_step` counts."""
+        return next((entry.report.run.unit for entry in self.ranked if entry.report), "step")
+
     def to_dict(self) -> dict[str, Any]:
         def described(entry: Entry) -> dict[str, Any]:
             fields = {name: value for name, value in vars(entry).items() if name != "report"}
@@ -71,6 +76,7 @@ class Comparison:
             "metric": self.metric,
             "greater_is_better": self.greater_is_better,
             "at_step": self.at_step,
+            "step_unit": self.unit,
             "runs": [described(entry) for entry in self.ranked],
             "not_compared": [described(entry) for entry in self.unranked if entry.report],
             "unreadable": [described(entry) for entry in self.unranked if not entry.report],
@@ -99,6 +105,9 @@ def compare(
     reports = {place: entry.report for place, entry in enumerate(entries) if entry.report}
     if not reports:
         raise RunloreError(listing([f"{entry.path}: {entry.why}" for entry in entries], 3))
+    logged_as = {key: name for report in reports.values() for name, key in report.run.logged_as.items()}
+    if metric and not any(metric in report.run for report in reports.values()):
+        metric = logged_as.get(metric, metric)
     if metric and not any(metric in report.run for report in reports.values()):
         known = {name for report in reports.values() for name in report.run.metrics}
         raise RunloreError(f"no run logs {metric!r}.{suggestion(metric, sorted(known))}")
@@ -125,7 +134,9 @@ def _terms(
     reports: dict[int, Report], metric: str | None, at_step: int | None
 ) -> tuple[str | None, int | None, dict[int, str]]:
     """The metric and step to compare on, and the reason for each run that must be left out."""
-    refusals = {place: "its log has no step numbers" for place, r in reports.items() if not r.run.has_steps}
+    units = Counter(report.run.unit for report in reports.values() if report.run.unit != "row")
+    unit = "epoch" if units["epoch"] > units["step"] else "step"
+    refusals = {place: f"its log has no {unit} numbers" for place, r in reports.items() if r.run.unit != unit}
 
     def left() -> dict[int, Report]:
         return {place: report for place, report in reports.items() if place not in refusals}
@@ -150,12 +161,12 @@ def _terms(
     # One run that died at once must not have all the others judged on their first steps.
     least = at_step or (0.05 * ends[len(ends) // 2] if len(ends) > 2 else 0)
     refusals |= {
-        p: f"its {metric} ends too soon, at step {last:,}" for p, (_, last) in spans.items() if last < least
+        p: f"its {metric} ends too soon, at {unit} {last:,}" for p, (_, last) in spans.items() if last < least
     }
     if not left():
         return metric, None, refusals
     step = at_step or scores.common_step([report.run[metric] for report in left().values()], metric)
-    refusals |= {p: f"its {metric} begins after step {step:,}" for p in left() if spans[p][0] > step}
+    refusals |= {p: f"its {metric} begins after {unit} {step:,}" for p in left() if spans[p][0] > step}
     return metric, step, refusals
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from runlore.detect.frozen import is_rounded
 from runlore.detect.level import Curve
 from runlore.detect.trend import Trend
+from runlore.engines import Engine, engine_named
 from runlore.recover import stated
 from runlore.recover.batches import batch_settings
 from runlore.recover.guarded import as_it_stands, guard_events
@@ -44,6 +45,10 @@ class Facts:
     _trends: dict[Signal, Trend] = field(default_factory=dict)
 
     @property
+    def engine(self) -> Engine:
+        return engine_named(self.run.source.engine)
+
+    @property
     def is_reinforcement(self) -> bool:
         return self.objective in REINFORCEMENT
 
@@ -56,6 +61,11 @@ class Facts:
     @cached_property
     def reward(self) -> Signal:
         return self.run.signal("reward").only(self.run.signal("reward").finite)
+
+    @property
+    def main(self) -> Signal:
+        """What training itself is judged by: the reward in reinforcement learning, or else the loss."""
+        return self.reward if self.is_reinforcement else self.loss
 
     @cached_property
     def eval_losses(self) -> list[Signal]:
@@ -139,6 +149,8 @@ class Facts:
     def epochs_at(self, steps: Ints) -> Floats:
         """Passes over the data at these steps; NaN where the log does not count them."""
         epoch = self.run["epoch"].finite
+        if "epoch_index" in self.run and self.progress.epochs and self.run.last_step:
+            return steps * self.progress.epochs / self.run.last_step
         if self.progress.epochs is None or not len(epoch):
             return np.full(len(steps), np.nan)
         return epoch.values if steps is epoch.steps else np.interp(steps, epoch.steps, epoch.values)
@@ -155,6 +167,9 @@ def recover(run: Run) -> Facts:
         # An evaluation of the training set logs a train_loss and speeds too, but never this count.
         run = replace(run, summaries=tuple(summary for summary in run.summaries if "total_flos" in summary))
     rates, plan = recover_rates(run, from_start), _plan(run)
+    if not run.is_trainers and (rates.skips or rates.changes):
+        # Only the Trainer is known to hold its schedule at a skipped step. Others' rates drop by design.
+        rates = RateHistory(in_warmup=rates.in_warmup)
     if not plan and (steps := _steps_of_stated_epochs(run, rates)):
         plan = {"max_steps": Setting(steps, "likely", "the schedule's length, and the stated epochs'")}
         run = replace(run, state=replace(run.state, max_steps=steps))
@@ -170,8 +185,8 @@ def recover(run: Run) -> Facts:
         **selection_settings(run),
         **_intervals(run),
     }
-    if "steps-inferred" in run.source.repairs:
-        # Nothing is surer than the steps that it rests on.
+    if "steps-inferred" in run.source.repairs or not run.is_trainers:
+        # Nothing is surer than the steps, and the logging habits, that it rests on.
         recipe = {
             name: replace(s, certainty="likely") if s.certainty == "exact" else s
             for name, s in recipe.items()

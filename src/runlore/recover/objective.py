@@ -37,11 +37,11 @@ def objective_of(run: Run) -> str:
     if logs("mean_reward", "min_reward") and logs("margin", "accuracy") and not logs("reward"):
         return "reward"
     if logs("reward") or "reward" in run.roles:
-        if logs("critic/vf_loss"):
+        if logs("critic/vf_loss", "clip_fraction", "critic_loss (unused)"):
             return "ppo"
         if logs(*_GROUP_KEYS) or reward_components(run):
             return "rloo" if _penalised_reward(run) or _loss_ignores_kl(run) else "grpo"
-        return "ppo" if logs("reward") else "rl"
+        return "ppo" if logs("reward") and run.is_trainers else "rl"
     if logs(*_GROUP_KEYS):
         # A student that samples for its teacher logs completions, and no reward.
         is_rewarded = logs("reward_std", "frac_reward_zero_std", "kl", "clip_ratio/region_mean")

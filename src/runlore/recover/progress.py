@@ -19,6 +19,15 @@ def starts_at_beginning(run: Run) -> bool:
     series = run.signal(*TRAINING_ROLES) or run["epoch"]
     if run.source.format == "trainer_state" and "history-only" not in run.source.repairs:
         return True
+    if run.counts_epochs:
+        return (
+            bool(len(series := series or run.signal("eval_loss", "score")))
+            and series.steps[0] <= series.interval * (len(series) > 1) + 1
+        )
+    if not run.is_trainers and (run["epoch_index"].values[:1] > 1).any():
+        return False
+    if not run.is_trainers:
+        series = run.signal("reward", "loss", "eval_loss") or series
     if run.has_steps:
         return bool(len(series)) and series.steps[0] <= (2 * series.interval if len(series) > 1 else 10)
     epochs = run["epoch"].at(series.steps[:50])
@@ -43,6 +52,10 @@ def status_of(run: Run) -> Status:
     closed = bool(run.summaries) and run.summaries[-1]["step"] >= max(
         run.signal("loss").steps[-1:].tolist(), default=0
     )
+    if not run.is_trainers and not state.max_steps and state.num_train_epochs and state.epoch:
+        is_done = state.epoch >= state.num_train_epochs - 0.01
+        return "finished" if is_done else "stopped-early" if state.has_ended else "unfinished"
+    closed |= state.has_ended
     if not state.max_steps:
         return "finished" if closed else "unfinished" if run.crash else "unknown"
     # A loop that never sets global_step shows only its last logged row.

@@ -56,13 +56,14 @@ def _table(run: Run) -> _Table:
         depths = np.maximum(depths, np.bincount(own, minlength=len(steps)))
     if depths.sum() * len(places) > _MOST_CELLS:
         raise RunloreError(f"its table would have more than the limit of {_MOST_CELLS:,} cells")
-    firsts, columns = depths.cumsum() - depths, {}
+    firsts, columns, unit = depths.cumsum() - depths, {}, "step" if run.has_steps else "row"
     for name, own in places.items():
         rows = firsts[own] + np.minimum(np.arange(len(own)) - own.searchsorted(own), depths[own] - 1)
         values, gaps = np.full(depths.sum(), np.nan), np.ones(depths.sum(), bool)
         values[rows], gaps[rows] = run[name].values, False
-        columns[encodable(name) + "_" * (name == run.unit)] = values, gaps
-    return _Table(run.unit, steps.repeat(depths), columns)
+        columns[encodable(name) + "_" * (name == unit)] = values, gaps
+    # An epoch's own number is in its column.
+    return _Table(unit, (np.arange(len(steps)) + 1 if run.counts_epochs else steps).repeat(depths), columns)
 
 
 def to_pandas(run: Run) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from runlore.render.chart import LABEL_WIDTH, Canvas, plot
 from runlore.report import Finding, Report
+from runlore.roles import Role
 from runlore.series import NO_SERIES
 from runlore.words import count, listing, number, shorten
 
@@ -15,15 +16,16 @@ _REPAIRS = {
     "abridged": "passed over a '...' among the rows",
     "byte-order-mark": "dropped a byte-order mark",
     "colour-codes": "dropped colour codes",
-    "damaged-lines": "passed over lines that are not JSON",
+    "damaged-lines": "passed over lines that are no rows",
     "decimal-commas": "took commas for decimal marks",
     "curly-quotes": "straightened curly quotes",
+    "footer-rows": "passed over the lines below the table",
     "gzip": "unpacked gzip",
     "history-only": "found only the list of rows, without the state around it",
-    "not-utf-8": "guessed at bytes that are not UTF-8",
+    "not-utf-8": "passed over bytes that are not UTF-8",
     "quoted-lines": "dropped a '>' before each line",
     "repeated-lines": "dropped lines that were printed more than once",
-    "steps-inferred": "inferred the steps from the epochs and the planned length",
+    "steps-inferred": "inferred the steps from the epochs or the logging interval",
     "stray-commas": "passed over stray or missing commas",
     "stray-entries": "dropped history entries that are not rows",
     "superseded-rows": "dropped rows that a resume ran again",
@@ -39,6 +41,7 @@ _ROUTINE = (
     "logging_steps", "eval_steps", "max_steps", "seed", "save_strategy", "save_total_limit", "optim",
     "load_best_model_at_end", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
 )  # fmt: skip
+_MAIN_ROLES: tuple[Role, ...] = ("loss", "eval_loss", "score", "reward", "learning_rate", "grad_norm")
 _MOST_CHART_COLUMNS = 100
 
 
@@ -87,7 +90,7 @@ def place(report: Report, finding: Finding) -> str:
 
 
 def footnotes(report: Report, everything: bool) -> list[str]:
-    return provenance(report) + _unchecked(report, everything)
+    return provenance(report) + _unchecked(report, everything) * bool(report.run.metrics or everything)
 
 
 def provenance(report: Report) -> list[str]:
@@ -99,6 +102,7 @@ def provenance(report: Report) -> list[str]:
             f" ({shorten(source.name, 60)})" if source.name else ""
         )
         notes.append(f"This is run {which} in the file; choose another with `--run N`.")
+    notes += _roles(report)
     if source.merged:
         notes.append(f"Merged with {listing([PurePath(path).name for path in source.merged])}.")
     if source.repairs:
@@ -116,9 +120,24 @@ def provenance(report: Report) -> list[str]:
         facts.append(
             f"True speed: {number(speed)} steps/s{f', {number(samples)} samples/s' if samples else ''}."
         )
-    if report.no_forecast and report.progress.status == "unfinished":
+    if report.no_forecast and report.progress.status == "unfinished" and not report.run.crash:
         facts.append(f"No forecast: {report.no_forecast}.")
     return notes + [" ".join(facts)] * bool(facts)
+
+
+def _roles(report: Report) -> list[str]:
+    """Which key was taken for what, unless all have the Trainer's own names."""
+    run = report.run
+    keys = {
+        role: run.logged_as.get(run.signal(role).name, run.signal(role).name)
+        for role in _MAIN_ROLES
+        if role in run.roles
+    }
+    if run.is_trainers and not any(run.logged_as.get(run.signal(role).name) for role in keys):
+        return []
+    counter = {"step" if run.has_steps else "epoch": run.logged_as["step"]} if "step" in run.logged_as else {}
+    taken = [f"{role} = {shorten(key, 60)}" for role, key in (keys | counter).items()]
+    return [f"Roles: {', '.join(taken)}. `--metric NAME=ROLE` changes one."] * bool(taken)
 
 
 def _unchecked(report: Report, everything: bool) -> list[str]:
@@ -148,6 +167,7 @@ def charts(report: Report, width: int, unicode: bool) -> list[str]:
     run, name = report.run, report.main_metric
     main, rate = run[name] if name else NO_SERIES, run.signal("learning_rate")
     marks = run.signal("eval_loss") if name == run.signal("loss").name else NO_SERIES
+    held_out = run.signal("eval_loss").name
     shown = [series for series in (main, rate, marks) if len(series)]
     if len(main) < 3 and len(rate) < 3:
         return []
@@ -159,7 +179,8 @@ def charts(report: Report, width: int, unicode: bool) -> list[str]:
             drawn, logarithmic = plot(canvas, main, 5 if unicode else 7, marks)
             keys = (
                 ["log scale"] * logarithmic
-                + [f"o {shorten(run.signal('eval_loss').name, 30)}"] * bool(len(marks.finite))
+                + [f"o {shorten(held_out if run.is_trainers else run.logged_as.get(held_out, held_out), 30)}"]
+                * bool(len(marks.finite))
                 + ["x NaN"] * (len(main.finite) < len(main))
             )
             lines += [shorten(str(name), 40) + (f"  ({', '.join(keys)})" if keys else ""), *drawn]

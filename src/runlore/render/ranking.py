@@ -29,7 +29,7 @@ def headline(comparison: Comparison) -> str:
     if ties == len(comparison.ranked) - 1:
         return "No run is better than the rest beyond the noise."
     if best.report and best.report.severity == "error":
-        return f"{best.label} leads at step {comparison.at_step:,}, but went wrong."
+        return f"{best.label} leads at {comparison.unit} {comparison.at_step:,}, but went wrong."
     if comparison.ranked[1].within_noise_of_best is None:
         return f"{best.label} is ahead."
     return f"{best.label} is best" + (f", with {count(ties, 'other')} within its noise." if ties else ".")
@@ -42,7 +42,7 @@ def sentences(comparison: Comparison) -> Iterator[str]:
     how = "" if is_held_out(metric) else ", averaged over the last tenth of the way"
     direction = "higher" if comparison.greater_is_better else "lower"
     yield (
-        f"{count(len(ranked), 'run')} ranked on {metric} ({direction} is better) at step "
+        f"{count(len(ranked), 'run')} ranked on {metric} ({direction} is better) at {comparison.unit} "
         f"{comparison.at_step:,}{how}."
     )
     if any(entry.standard_error is None and math.isfinite(entry.value or 0) for entry in ranked):
@@ -52,7 +52,7 @@ def sentences(comparison: Comparison) -> Iterator[str]:
     if shortest and ends[shortest] == comparison.at_step and ends[shortest] < 0.8 * max(ends.values()):
         yield f"That is where {shortest} ends; `--at-step` ranks the others further on."
     if len(ranked) == 2 and (step := ranked[1].parts_from_best_at) is not None:
-        yield f"They part {f'near step {step:,}' if step else 'from the start'}."
+        yield f"They part {f'near {comparison.unit} {step:,}' if step else 'from the start'}."
     for severity, verb in (("error", "Went wrong"), ("warning", "Needing attention")):
         faulty = [
             f"{e.label} ({listing(_names(e), 2)})"

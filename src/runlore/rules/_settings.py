@@ -32,6 +32,9 @@ def is_new_model(facts: Facts) -> bool:
 
 def usual_rates(facts: Facts) -> tuple[str, float, float]:
     """The kind of run, and the lowest and highest of its usual peak rates under Adam."""
+    if not facts.run.is_trainers:
+        # The optimiser is unknown, and SGD's rates are a thousand times Adam's.
+        return "any training", 1e-5, 0.3
     if facts.is_reinforcement:
         return "reinforcement learning", 1e-6, 1e-5
     if facts.objective in PREFERENCE:
@@ -52,6 +55,8 @@ def had_withstood(facts: Facts, step: int) -> bool:
 
 def bf16(facts: Facts) -> list[Action]:
     """Nothing, where the arguments show that the run is not in fp16."""
+    if not facts.run.is_trainers:
+        return [Do("If it trains in fp16, use `bf16`.")]
     fp16 = facts.recipe.get("fp16")
     is_off = (fp16 and not fp16.value) or facts.setting("bf16")
     return [] if is_off else [Set("bf16", True), Set("fp16", False)]
@@ -69,7 +74,13 @@ def shorter_warmup(facts: Facts, steps: int | None) -> list[Action]:
 
 def shorter_run(facts: Facts, steps: int, gloss: str = "") -> list[Action]:
     """By `max_steps`, which overrides `num_train_epochs`, and with a warmup that still fits."""
-    if not facts.run.has_steps or not steps:
+    if facts.run.counts_epochs and steps:
+        return [Set("num_train_epochs", steps + round((facts.progress.epochs or 0) - facts.run.last_step))]
+    if (
+        not facts.run.has_steps
+        or not steps
+        or (not facts.run.is_trainers and facts.run.state.num_train_epochs)
+    ):
         return [Do(f"Train for less long{f': {gloss}' if gloss else ''}.")]
     return [
         Set("max_steps", steps, gloss),
@@ -83,5 +94,7 @@ def stronger_penalty(facts: Facts) -> Action:
 
 
 def evaluate_by_steps(facts: Facts) -> str:
+    if not facts.run.is_trainers:
+        return "Log a held-out loss or score"
     name = "evaluation_strategy" if facts.release.before(4, 41) else "eval_strategy"
     return f"Add an `eval_dataset` and an `{name}`"

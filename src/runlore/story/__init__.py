@@ -14,6 +14,8 @@ __all__ = ["looks_wrong_is_normal", "salvage", "tell", "verdict"]
 
 
 def tell(facts: Facts, findings: Sequence[Finding], forecast: Forecast | None) -> tuple[str, ...]:
+    if not facts.run.metrics and (facts.run.crash or facts.run.harmless or facts.run.loss_scales):
+        return tuple(outline.without_rows(facts))
     sentences = [
         *outline.extent(facts),
         *outline.schedule(facts),

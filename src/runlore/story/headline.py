@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from runlore.outcomes import evidence_of_learning, is_too_soon
+from runlore.outcomes import evidence_of_learning, is_too_soon, useless_level
 from runlore.recover import Facts
 from runlore.report import Finding, NotChecked, Outcome
-from runlore.roles import Signal
+from runlore.roles import TRAINING_WORDS, Signal, is_loss_term, words
 from runlore.story.course import ends
 from runlore.words import count, listing, number
 
@@ -35,13 +35,15 @@ def verdict(
             f"and no fault was found{caveat}.{_reservation(facts, findings, signal)}"
         )
     doubts = [finding.rule for finding in findings if finding.casts_doubt]
-    main = facts.reward if facts.is_reinforcement else facts.loss
-    seems_to_gain = len(main) > 1 and facts.trend(main).change < -0.05
+    if not facts.run.metrics and not facts.run.is_trainers:
+        return "Unclear: the log holds no metrics. Give the lines that have the loss too."
+    seems_to_gain = len(facts.main) > 1 and facts.trend(facts.main).change < -0.05
     why = (
         "its rows are too few or too noisy to prove that it learned"
         if seems_to_gain
         else "the log does not show that it learned"
     )
+    why = useless_level(facts) or why
     why = f"see the note on {listing(doubts)}" if doubts else why
     return f"Unclear: no fault is certain, but {why}. {_what_to_log(facts)}"
 
@@ -58,8 +60,12 @@ def _reservation(facts: Facts, findings: Sequence[Finding], signal: Signal) -> s
 
 def _what_to_log(facts: Facts) -> str:
     main = "reward" if facts.is_reinforcement else "training loss"
-    rows = len(facts.reward if facts.is_reinforcement else facts.loss)
+    rows = len(facts.main)
     wanted = [f"the {main}" if not rows else f"the {main} more often"] * (rows < _ENOUGH_ROWS)
+    names = [name for name in facts.run.metrics if TRAINING_WORDS & {*words(name)} or is_loss_term(name)]
+    if names and not facts.run.is_trainers and not facts.run.signal("loss", "reward"):
+        keys = listing([facts.run.logged_as.get(name, name) for name in names], last="or")
+        return f"If {keys} is the training loss, say so with `--metric NAME=loss`."
     if not facts.from_start and rows:
         return "Give the log from its first step."
     if not facts.eval_losses and not facts.scores:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from runlore.detect.non_finite import non_finite
+from runlore.engines.wording import in_own_words
 from runlore.recover import Facts
 from runlore.recover.objective import PREFERENCE
 from runlore.recover.progress import STREAMING_EPOCHS
@@ -23,7 +24,8 @@ def looks_wrong_is_normal(facts: Facts, findings: Sequence[Finding]) -> tuple[st
     own = (
         _of_policies if facts.is_reinforcement else _of_pairs if facts.objective in PREFERENCE else _of_losses
     )
-    return (*own(facts, faults), *_of_any_run(facts, faults))
+    said = (in_own_words(facts.engine, text) for text in (*own(facts, faults), *_of_any_run(facts, faults)))
+    return (*facts.run.harmless, *filter(None, said))
 
 
 def _of_policies(facts: Facts, faults: set[str]) -> Iterator[str]:
@@ -90,7 +92,7 @@ def _of_any_run(facts: Facts, faults: set[str]) -> Iterator[str]:
             f"grad_norm is not finite at {run.unit}{'s' * (len(odd) > 1)} {steps}. Beside a sane loss "
             "that is normal: mixed precision skips a step that overflows."
         )
-    elif not faults and len(rates) > 2 and not rates[:2].any() and rates.any():
+    elif not faults and run.is_trainers and len(rates) > 2 and not rates[:2].any() and rates.any():
         yield (
             "A learning rate of 0 in the first rows is normal: mixed precision skips steps until it "
             "finds its scale."
@@ -100,7 +102,12 @@ def _of_any_run(facts: Facts, faults: set[str]) -> Iterator[str]:
             f"A grad_norm above the `max_grad_norm` of {number(clip)} is normal: it is logged before "
             "clipping."
         )
-    elif not faults and "max_grad_norm" not in facts.recipe and median(norm.finite.values) > 5:
+    elif (
+        not faults
+        and run.is_trainers
+        and "max_grad_norm" not in facts.recipe
+        and median(norm.finite.values) > 5
+    ):
         yield "A grad_norm above `max_grad_norm` is normal: it is logged before clipping."
     whole = run.summaries[-1].get("train_loss", 0) if run.summaries else 0
     if (

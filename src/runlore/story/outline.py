@@ -16,16 +16,6 @@ _KINDS = {
     "rl": "A reinforcement-learning run",
     "distillation": "A distillation run",
 }
-_ENDINGS = {
-    "out-of-memory": "ran out of memory",
-    "disk-full": "ran out of disk",
-    "time-limit": "was cancelled by its scheduler",
-    "loss-scale": "was aborted by DeepSpeed's loss scaler",
-    "communication": "lost contact between its processes",
-    "interrupted": "was interrupted by hand",
-    "exception": "raised an error",
-    "killed": "was killed",
-}
 _DECAYS = {
     "linear": "a linear decay",
     "WarmupDecayLR": "a linear decay",
@@ -36,11 +26,19 @@ _DECAYS = {
 }
 
 
+def without_rows(facts: Facts) -> Iterator[str]:
+    progress = facts.progress
+    yield f"The log holds no metrics, only {'how the job ended' if facts.run.crash else 'warnings'}."
+    if progress.planned_steps:
+        yield f"Its progress bar got to step {progress.last_step:,} of {progress.planned_steps:,}."
+
+
 def extent(facts: Facts) -> Iterator[str]:
     run, progress = facts.run, facts.progress
     kind = _KINDS.get(facts.objective, f"A {facts.objective.upper()} run")
     if not run.records:
         kind = "A run with an empty history"
+    kind += f" in {facts.engine.title}" * (not run.is_trainers and bool(facts.engine.title))
     last, planned = progress.last_step, progress.planned_steps
     epochs = ""
     if progress.epochs and progress.epochs >= 0.01:
@@ -51,7 +49,9 @@ def extent(facts: Facts) -> Iterator[str]:
     place = f"step {last:,}" + (f" of {planned:,}" if planned else "")
     details = ", ".join(filter(None, [percent(last / planned) if planned else "", epochs]))
     place += f" ({details})" if details else ""
-    if not run.has_steps:
+    if run.counts_epochs:
+        yield _in_epochs(facts, kind)
+    elif not run.has_steps:
         excerpt = "" if facts.from_start else "an excerpt of "
         end = " It ends with its closing summary." if progress.status == "finished" else ""
         yield (
@@ -75,10 +75,20 @@ def extent(facts: Facts) -> Iterator[str]:
     elif progress.seconds_left:
         yield f"By its own estimate it has about {duration(progress.seconds_left)} left."
     if run.crash:
-        yield (
-            f"{'Afterwards' if progress.status == 'finished' else 'There'} the job "
-            f"{_ENDINGS[run.crash.kind]}."
-        )
+        ending = "was interrupted by hand" if run.crash.rule == "interrupted" else "died"
+        yield f"{'Afterwards' if progress.status == 'finished' else 'There'} the job {ending}."
+
+
+def _in_epochs(facts: Facts, kind: str) -> str:
+    run, status = facts.run, facts.progress.status
+    first = min(int(series.steps[0]) for series in run.metrics.values())
+    seen = "" if facts.from_start else f", seen from epoch {first:,} on,"
+    if status == "finished":
+        return f"{kind}{seen} that finished its {count(round(facts.progress.epochs or 0), 'epoch')}."
+    if not (planned := run.state.num_train_epochs):
+        return f"{kind}{seen} at epoch {run.last_step:,}; the log does not say how long it was meant to be."
+    ending = "that stopped itself " * (status == "stopped-early")
+    return f"{kind}{seen} {ending}at epoch {run.last_step:,} of {planned:,.0f}."
 
 
 def schedule(facts: Facts) -> Iterator[str]:

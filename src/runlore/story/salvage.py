@@ -16,7 +16,7 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
         if f.reaches("warning") and f.last_good_step is not None
     ]
     last = facts.run.last_step
-    if not spoilt or not facts.run.has_steps or not last:
+    if not spoilt or facts.run.unit == "row" or not last:
         return None
     _, good, rule = min(spoilt)
     # A checkpoint from within the spike that led to the fault is no good either.
@@ -50,7 +50,7 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
         advice = f"With `save_steps={facts.run.state.save_steps}` nothing was saved by then{caveat}."
     else:
         advice = f"{verb} the last checkpoint saved by then; the log does not say which were."
-    return Salvage(good, checkpoint, confirmed, share, f"{wasted}, after step {good:,}. {advice}")
+    return Salvage(good, checkpoint, confirmed, share, f"{wasted}, after {facts.at(good)}. {advice}")
 
 
 def _saves_by_steps(facts: Facts) -> bool:

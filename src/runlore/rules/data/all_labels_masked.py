@@ -6,7 +6,16 @@ from runlore.stats import final_stretch, mean
 from runlore.words import count, number, percent
 
 
-@rule(SUPERVISED, needs=["loss"], shows=BROKE, explains=ANY_OUTCOME, abrupt=True, live_rows=3, seen=True)
+@rule(
+    SUPERVISED,
+    needs=["loss"],
+    shows=BROKE,
+    explains=ANY_OUTCOME,
+    abrupt=True,
+    live_rows=3,
+    trainer_only=True,
+    seen=True,
+)
 def all_labels_masked(facts: Facts, *, min_share: float = 0.05) -> Findings:
     """Batches have no token to learn from.
 

@@ -4,7 +4,7 @@ from runlore.rules._settings import is_new_model
 from runlore.words import number
 
 
-@rule(SUPERVISED, needs=["loss", "token_accuracy"], explains=["not-learning"], seen=False)
+@rule(SUPERVISED, needs=["loss", "token_accuracy"], explains=["not-learning"], trainer_only=True, seen=False)
 def initial_loss_too_high(facts: Facts, *, min_loss: float = 5) -> Findings:
     """A language model starts far worse than a pretrained one should.
 

@@ -6,7 +6,7 @@ from runlore.stats import final_stretch, median, running_median
 from runlore.words import number, percent
 
 
-@rule(SUPERVISED, needs=["loss"], explains=["train-eval-gap"], seen=False)
+@rule(SUPERVISED, needs=["loss"], explains=["train-eval-gap"], trainer_only=True, seen=False)
 def label_leakage(facts: Facts, *, max_loss: float = 0.05) -> Findings:
     """The model predicts unseen data almost perfectly at once, so it may be seeing its targets.
 

@@ -5,7 +5,7 @@ from runlore.rules._base import EVERY_OBJECTIVE, WORSE, Do, Facts, Findings, Set
 from runlore.words import number
 
 
-@rule(EVERY_OBJECTIVE, needs=["eval_loss|score"], shows=WORSE, afterwards=True, seen=False)
+@rule(EVERY_OBJECTIVE, needs=["eval_loss|score"], shows=WORSE, afterwards=True, trainer_only=True, seen=False)
 def best_checkpoint_lost(facts: Facts, *, min_gap: float = 0.05) -> Findings:
     """The checkpoint that the run keeps as its best is not its best.
 

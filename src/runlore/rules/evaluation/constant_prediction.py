@@ -95,7 +95,7 @@ def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
             )
         if (
             value == 0
-            and len(same) >= least
+            and len(same) >= (2 if score.measure != "f1" and not onset else least)
             and score.measure in ("f1", "matthews", "mcc")
             and score is facts.scores[0 if not accuracy or facts.scores[0].name != accuracy.name else 1]
         ):

@@ -3,7 +3,7 @@ from runlore.rules._base import EVERY_OBJECTIVE, Facts, Findings, Unchecked, fou
 from runlore.words import count
 
 
-@rule(EVERY_OBJECTIVE, seen=True)
+@rule(EVERY_OBJECTIVE, trainer_only=True, seen=True)
 def eval_loss_missing(facts: Facts) -> Findings:
     """Evaluation runs but measures nothing.
 

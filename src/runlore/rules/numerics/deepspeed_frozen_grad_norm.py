@@ -7,7 +7,13 @@ from runlore.words import number
 
 
 @rule(
-    EVERY_OBJECTIVE, needs=["grad_norm", "loss"], shows=BROKE, explains=ANY_OUTCOME, abrupt=True, seen=False
+    EVERY_OBJECTIVE,
+    needs=["grad_norm", "loss"],
+    shows=BROKE,
+    explains=ANY_OUTCOME,
+    abrupt=True,
+    trainer_only=True,
+    seen=False,
 )
 def deepspeed_frozen_grad_norm(facts: Facts, *, min_rows: float = 5) -> Findings:
     """DeepSpeed logs one constant in place of a NaN gradient norm.

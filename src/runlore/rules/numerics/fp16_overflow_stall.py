@@ -3,7 +3,7 @@ import numpy as np
 from runlore import outcomes
 from runlore.detect.non_finite import non_finite
 from runlore.roles import Signal
-from runlore.rules._base import ANY_OUTCOME, EVERY_OBJECTIVE, Do, Facts, Findings, found, rule
+from runlore.rules._base import ANY_OUTCOME, EVERY_OBJECTIVE, Do, Facts, Findings, Unchecked, found, rule
 from runlore.rules._settings import bf16
 from runlore.rules._spans import last_good, spans_of
 from runlore.series import Series
@@ -13,8 +13,7 @@ from runlore.words import count, number, percent
 
 @rule(
     EVERY_OBJECTIVE,
-    needs=["learning_rate|grad_norm"],
-    explains=[*ANY_OUTCOME, "warmup-too-long", "run-ended-early", "schedule-length-mismatch"],
+    explains=[*ANY_OUTCOME, "warmup-too-long", "loss-scale-exhausted", "schedule-length-mismatch"],
     abrupt=True,
     seen=True,
 )
@@ -23,8 +22,8 @@ def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float
 
     Signature: The learning rate stays at 0, or stands still inside a moving schedule, or `grad_norm` is not
     finite, for `min_steps` steps; or over `min_share` of a run's steps were skipped. Three rows are enough
-    where the loss is 0.0 or in the hundreds too. fp16's loss scaler skips such steps, and so can DeepSpeed in
-    bf16 and fused AdamW.
+    where the loss is 0.0 or in the hundreds too, and so are printed overflows that sink the loss scale to
+    nothing. fp16's loss scaler skips such steps, and so can DeepSpeed in bf16 and fused AdamW.
     Causes:
     - The forward pass overflows, as in fp16 with a model pretrained in bf16. If so, the loss is 0.0 or huge.
     - Only the gradients overflow, as with 8-bit weights on a V100. If so, the loss looks sane.
@@ -32,12 +31,23 @@ def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float
     Harmless: A learning rate of 0 on the first or last row, and up to about 30 early skips while the scaler
     finds its range.
     """
-    series, norm = facts.run.signal("learning_rate", "grad_norm"), facts.run.signal("grad_norm")
+    norm, scales = facts.run.signal("grad_norm"), facts.run.loss_scales
+    # Only the Trainer's rate is known to stand still at a skipped step.
+    series = facts.run.signal("learning_rate", "grad_norm") if facts.run.is_trainers else norm
     loss = facts.run.signal("loss").at(series.steps)
     absurd = ((loss == 0) & (not facts.is_reinforcement)) | (np.abs(loss) > 100)
     advice = bf16(facts) or [
         Do("The run is not in fp16: run one such batch in fp32, and find what overflows.")
     ]
+    is_sunk = len(scales) > 2 and (scales[-1] < 0.01 or max(scales[-3:]) == min(scales[-3:]) <= 1)
+    if is_sunk and not (facts.run.crash and facts.run.crash.rule == "loss-scale-exhausted"):
+        message = (
+            f"Step after step overflows and is skipped, with the loss scale down to {number(scales[-1])}."
+        )
+        yield found("error", message, *advice, scale=scales[-1])
+        return
+    if not len(series):
+        raise Unchecked("no learning_rate" if facts.run.is_trainers else "no grad_norm")
     for first, last in true_spans(_stalled_rows(facts, series, loss))[:1000]:
         rows, steps = last - first + 1, int(series.steps[last] - series.steps[first]) + 1
         # Without steps, ten rows or a quarter of an epoch stand for "long".
@@ -68,8 +78,8 @@ def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float
     overflows = non_finite(norm) & (np.abs(facts.run.signal("loss").finite.at(norm.steps)) > 0)
     skipped, total = sum(skips for _, skips in facts.rates.skips), max(facts.run.last_step, 1)
     longest = max((event.count for event in facts.events if event.kind == "skipped-step"), default=0)
-    if facts.run.crash and facts.run.crash.kind == "loss-scale":
-        yield found("error", "Gradients overflowed at every loss scale, until DeepSpeed gave up.", *advice)
+    if facts.run.crash and facts.run.crash.rule == "loss-scale-exhausted":
+        yield found("error", "Gradients overflowed at every loss scale, until the scaler gave up.", *advice)
     elif not skipped and overflows.sum() >= min_steps / 2 and mean(overflows) > 2 * min_share:
         message = (
             f"grad_norm is not finite in {percent(mean(overflows))} of the rows: those steps were skipped."

@@ -11,7 +11,7 @@ from runlore.words import count, number
 _MOST_LOSS_PER_MISS = 14
 
 
-@rule(DESCENDING, needs=["loss"], explains=["initial-loss-too-high"], seen=True)
+@rule(DESCENDING, needs=["loss"], explains=["initial-loss-too-high"], trainer_only=True, seen=True)
 def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Findings:
     """The loss is summed over accumulated batches instead of averaged.
 

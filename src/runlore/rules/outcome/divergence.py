@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from functools import partial
 
 from runlore import outcomes
@@ -54,6 +55,18 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
         gave_back = climb.size > least and end - low > 0.2 * (start - low)
         above_start = climb.size - climb.gain > 0.45 * least and len(loss) >= 10
         is_lone = climb is not jump and climb.onset == len(loss) - 1
+        # However it scatters, a language model's loss has no cause to stay far above a blind guess.
+        is_wild = (
+            len(loss) > 5
+            and 9 < loss.values[0] < 13
+            and loss.values[len(loss) // 2 :].min() > 1.2 * loss.values[:2].max()
+        )
+        if is_wild and climb is not jump:
+            climb = replace(
+                climb, best=trend.curve.level(0, 2), onset=int((loss.values > 1.2 * loss.values[0]).argmax())
+            )
+            low, end = climb.best.value, climb.end.value
+            break
         if (gave_back or above_start) and not is_lone and climb.score * max(1, climb.size) > min_score:
             break
     else:

@@ -1,4 +1,5 @@
 from runlore.detect.non_finite import non_finite
+from runlore.report import Action
 from runlore.rules._base import BROKE, EVERY_OBJECTIVE, Do, Facts, Findings, found, rule
 from runlore.rules._settings import bf16
 from runlore.rules._spans import spans_of
@@ -14,6 +15,7 @@ def eval_loss_nan(facts: Facts, *, min_share: float = 0.25) -> Findings:
     Causes:
     - An evaluation batch has no labelled token, usually after truncation. If so, every evaluation is NaN.
     - fp16 overflow in evaluation. If so, only some evaluations are NaN.
+    - A held-out sample holds a NaN, or the normalisation's running statistics do.
     Fix: Drop or shorten held-out rows whose answer lies beyond `max_length`. Until then, choosing the best
     checkpoint or stopping early by that loss is blind.
     Harmless: NaN in an auxiliary metric.
@@ -24,12 +26,17 @@ def eval_loss_nan(facts: Facts, *, min_share: float = 0.25) -> Findings:
             how_often = (
                 "every evaluation" if is_always else f"{broken.sum():,} of {len(signal):,} evaluations"
             )
+            advice: list[Action] = [*bf16(facts), Do("Evaluate a checkpoint from there in fp32.")]
+            is_text = facts.run.is_trainers
+            advice += [Do("Look for NaN in the held-out data.")] * (not is_text)
             yield found(
                 "warning" if broken[-1] or mean(broken) >= min_share else "note",
                 f"{signal.name} is {number(signal.values[broken][0])} at {how_often}.",
-                *([] if is_always else [*bf16(facts), Do("Evaluate a checkpoint from there in fp32.")]),
+                *([] if is_always and is_text else advice),
                 spans=spans_of(signal, broken),
-                holds=[is_always, not is_always and bool(bf16(facts))],
+                holds=[is_always, not is_always and bool(bf16(facts)), None]
+                if is_text
+                else [False, None, None],
                 metric=signal.name,
                 share=mean(broken),
             )

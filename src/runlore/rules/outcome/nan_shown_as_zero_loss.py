@@ -1,6 +1,7 @@
 import numpy as np
 
 from runlore.detect.non_finite import non_finite
+from runlore.roles import is_loss_term
 from runlore.rules._base import (
     ANY_OUTCOME,
     BROKE,
@@ -10,6 +11,7 @@ from runlore.rules._base import (
     Facts,
     Findings,
     Scale,
+    Unchecked,
     found,
     rule,
 )
@@ -24,9 +26,8 @@ _ORDINARY_LOSS = 0.01
 
 @rule(
     EVERY_OBJECTIVE,
-    needs=["loss"],
     shows=BROKE,
-    explains=ANY_OUTCOME,
+    explains=[*ANY_OUTCOME, "index-out-of-range", "collective-timeout", "run-ended-early"],
     abrupt=True,
     mended_by_rollback=True,
     seen=True,
@@ -35,7 +36,7 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
     """The weights became NaN. By default the Trainer logs that as a loss of 0.0.
 
     Signature: The loss is 0.0 or NaN to the end of the log, beside a NaN `grad_norm` or `eval_loss`. Without
-    those, it must drop to 0.0 from an ordinary value and stay for `min_rows` rows.
+    those, it must drop to 0.0 from an ordinary value and stay for `min_rows` rows. Or the job died of a NaN.
     Causes:
     - fp16 overflow, as in a model pretrained in bf16. If so, the run is in fp16.
     - Too high a learning rate. If so, the loss or the gradient norm grew beforehand.
@@ -45,6 +46,11 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
     Harmless: A gradual slide to 0.0, or GRPO's zero loss, both with a finite `grad_norm`.
     """
     loss, norm = facts.run.signal("loss"), facts.run.signal("grad_norm")
+    if not non_finite(loss)[-1:].any() and (sign := _elsewhere(facts)):
+        yield found("error", sign, *bf16(facts), Scale("learning_rate", 1 / 3), RECOVER)
+        return
+    if not len(loss):
+        raise Unchecked("no loss")
     onset = final_stretch((loss.values == 0) | non_finite(loss))
     norms = norm.between(loss.steps[min(onset, len(loss) - 1)])
     if (broke := final_stretch(non_finite(norms))) < len(norms) and np.isfinite(norms.values[0]):
@@ -72,7 +78,15 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
     before = loss[max(0, onset - 3) : onset].finite.values
     sudden = len(before) and min(5 * before[-1], median(before)) > _ORDINARY_LOSS
     # In reinforcement learning, a rightly zero loss beside an overflow or two is fp16 finding its scale.
-    is_short = len(dead) < min_rows and np.isfinite(dead.values).all()
+    # A paste of a few lines is made to show its last one.
+    least = (
+        1
+        if facts.run.source.format == "console" and len(loss) < 5 and min(before, default=0) > 0.5
+        else min_rows
+    )
+    is_short = len(dead) < least and np.isfinite(dead.values).all()
+    # The Trainer's loss of 0 from the first row has a rule of its own.
+    sudden = sudden or not (onset or facts.run.is_trainers)
     if (
         (not proof or is_short)
         if facts.is_reinforcement
@@ -92,9 +106,13 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
             f"{proof}: those steps taught the model nothing, or ruined it."
             if proof
             else "That is how the Trainer logs NaN."
+            if facts.run.is_trainers
+            else "A real loss is not, unless the labels leak or there are none."
         ),
         *bf16(facts),
-        *[Scale("learning_rate", 1 / 3)] * bool(grew),
+        *[Scale("learning_rate", 1 / 3)] * bool(grew or (onset and not facts.run.is_trainers)),
+        *[Do("Look for NaN in the inputs, and for a logarithm of 0 or a division by 0.")]
+        * (not facts.run.is_trainers),
         RECOVER
         if good != 0
         else Do("Check that a batch has labels, and run it in fp32 to find the first NaN."),
@@ -102,7 +120,7 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
         holds=[
             facts.recipe["fp16"].value if "fp16" in facts.recipe else None if bf16(facts) else False,
             grew or (None if onset else False),
-            False if onset else None,
+            False if onset or not facts.run.is_trainers else None,
             None,
         ],
         good_until=good,
@@ -110,3 +128,14 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
         rows=len(dead),
         loss_before=loss.values[onset - 1] if onset else None,
     )
+
+
+def _elsewhere(facts: Facts) -> str | None:
+    """An error that names it, or a term of a loss that has no total."""
+    run = facts.run
+    if run.crash and run.crash.rule == "not-finite":
+        return f"The job stopped at a value that is not finite: {run.crash.line}"
+    for name in filter(is_loss_term, run.metrics if "loss" not in run.roles else ()):
+        if (onset := final_stretch(non_finite(term := run[name]))) < len(term):
+            return f"{name} is {number(term.values[-1])} from {facts.at(term.steps[onset])} on."
+    return None

@@ -34,7 +34,8 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     Signature: The loss gains less than `min_fall`, from its very first rows too, and its noise could not hide
     three times that; or it stays that close to ln K for up to 12 classes, or a classifier settles there; or a
     language model ends its plan within a sixth of the loss of a blind guess, or stalls where word frequencies
-    alone put it. It is a note in the first quarter of the plan, and where a held-out signal improves.
+    alone put it. In lines from mid-run, it is that of a guess or does not move at all. It is a note in the
+    first quarter of the plan, and where a held-out signal improves.
     Causes:
     - Too low a learning rate. If so, it is no higher than the lowest that is usual.
     - Too high a learning rate. If so, it is far above the usual.
@@ -44,6 +45,10 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     Harmless: A loss that had levelled off before the log begins, or an `eval_loss` that still improves.
     """
     loss = facts.loss
+    if (sign := _stuck(facts)) and not outcomes.better_above(facts) and not facts.from_start:
+        is_early = outcomes.is_too_soon(facts)
+        yield found("note" if is_early else "warning", sign, *_checks(facts), spans=[loss.span()], doubt=True)
+        return
     if not facts.from_start:
         raise Unchecked("the log lacks the start of the run")
     require_rows(len(loss), 3, loss.name)
@@ -60,7 +65,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     if is_flat or (
         is_spent and facts.objective == "supervised" and np.abs(loss.values / chance - 1).max() < min_fall
     ):
-        message = (
+        message = sign or (
             f"The loss is {number(early)} over the first third of the log and {number(late)} over the last."
         )
         better = outcomes.better_above(facts) or outcomes.creeping_down(facts)
@@ -70,7 +75,12 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
             f"and is still {number(trend.latest.value)} with {percent(done)} of the plan run."
         )
         better = None
-    elif settled := stall or (is_spent and _settles_at_chance(facts, chance, min_fall)):
+    elif (
+        settled := stall
+        or sign
+        or _never_right(facts)
+        or (is_spent and _settles_at_chance(facts, chance, min_fall))
+    ):
         message, better = settled, outcomes.better_above(facts, int(loss.steps[len(loss) // 4]))
     else:
         return
@@ -82,13 +92,13 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     else:
         rate, (_, low, high) = facts.peak_rate, usual_rates(facts)
         is_low, is_high = 0 < rate < high and trend.change < 0.05 and not stall, rate > 4 * high
-        check = Do("Count the trainable weights, keep them in fp32, and decode one batch with its labels.")
+        is_low &= facts.run.is_trainers or rate <= low
         change = [Set("learning_rate", float(f"{max(10 * rate, low) if low < high else low:.1g}"))] * is_low
         yield say(
             "warning",
             message,
             *change or [Set("learning_rate", high)] * is_high,
-            check,
+            *_checks(facts),
             spans=[loss.span()],
             holds=[
                 (rate <= low or None) if is_low else False if rate else None,
@@ -97,6 +107,50 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
                 None,
             ],
         )
+
+
+def _checks(facts: Facts) -> list[Do]:
+    if facts.run.is_trainers:
+        return [Do("Count the trainable weights, keep them in fp32, and decode one batch with its labels.")]
+    return [
+        Do("Try to fit one batch."),
+        Do("If that fails, check that the optimiser has the model's weights, and that the loss gets logits."),
+        Do("If it works, check the labels, and make `learning_rate` ten times lower."),
+    ]
+
+
+def _stuck(facts: Facts) -> str | None:
+    """What even a few lines from the middle of a run can show."""
+    loss, accuracy = facts.loss, outcomes.accuracy(facts, of_training=True)
+    if facts.objective != "supervised" or len(loss) < 4:
+        return None
+    level = number(mean(loss.values), 4)
+    if classes := outcomes.guessed_classes(facts):
+        return (
+            f"The loss stays at {level} in all {len(loss):,} rows: that of a guess among {classes:,} classes."
+        )
+    if accuracy and not facts.scores and len(loss) > 5 and outcomes.at_chance(facts):
+        return (
+            f"The loss stays near {level} and {accuracy.name} near {percent(mean(accuracy.values))}, as a "
+            "guess's do."
+        )
+    # A loss that is printed with few digits repeats when it has merely settled.
+    if np.ptp(loss.values) < 2e-5 * abs(loss.values[0]) and float(f"{loss.values[0]:.3g}") != loss.values[0]:
+        return f"The loss is {level} in all {len(loss):,} rows, so the weights do not change."
+    return None
+
+
+def _never_right(facts: Facts) -> str | None:
+    """A noisy loss hides a small gain, but an accuracy that stays low as well does not."""
+    accuracy = outcomes.accuracy(facts, of_training=True)
+    if not accuracy or len(accuracy) < 20 or (share := mean(tail(accuracy.values, 0.3))) > 0.3:
+        return None
+    if outcomes.improves(facts, accuracy) or facts.trend(facts.loss).was_better:
+        return None
+    return (
+        f"Neither the loss nor {accuracy.name} improves beyond its noise, and that stays near "
+        f"{percent(share)}."
+    )
 
 
 def _stall(facts: Facts) -> str | None:

@@ -46,6 +46,8 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
     if not facts.eval_losses:
         if (
             epochs < 9.5
+            # Only a cross-entropy near 0 means that much, and another engine's loss may be any.
+            or not (facts.run.is_trainers or "accuracy" in facts.run.roles)
             or len(loss) < 3
             or not 0 <= (last := median(tail(loss, 0.1))) < 0.05 * min(1, loss[0])
         ):
@@ -77,7 +79,7 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
     rise, held_out, row = rises[signal], signal.finite, outcomes.best_row(signal)
     low, best, last = float(held_out.values[row]), int(held_out.steps[row]), float(held_out.values[-1])
     epoch = float(facts.epochs_at(held_out.steps[row : row + 1])[0])
-    where = facts.at(best) + f" (epoch {number(epoch)})" * (epoch > 0)
+    where = facts.at(best) + f" (epoch {number(epoch)})" * (epoch > 0 and not facts.run.counts_epochs)
     meanwhile = ", while training loss falls" * (len(loss) > 1 and bool(facts.loss.between(best + 1)))
     message = (
         f"{signal.name} is lowest at {where}, {number(low)}, "
@@ -135,6 +137,11 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
         )
     else:
         is_first_pass = 0 < epochs <= 1.05
+        # Half of a rise that is there before any example comes again is not from repeating them.
+        once = held_out.values[facts.epochs_at(held_out.steps) <= 1.02]
+        is_repeated = epochs > 1.05 and not (
+            len(once) > row and once[-1] - low > (last - low) / 2 and not facts.run.counts_epochs
+        )
         actions = (
             [Scale("learning_rate", 1 / 3)] if is_first_pass or not best else _shortened(facts, best, epoch)
         )
@@ -142,7 +149,7 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
             "warning",
             message,
             *actions,
-            holds=[epochs > 1.05 or None, is_first_pass or None],
+            holds=[is_repeated or None, (epochs > 0 and not is_repeated) or None],
             good_until=best,
         )
 

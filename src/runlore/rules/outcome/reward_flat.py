@@ -34,7 +34,8 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Findings:
     hidden = (2 * math.hypot(early.error, late.error) - trend.change) * trend.curve.unit
     if (
         trend.was_better
-        or not -3 < early.above(late) < 2
+        or early.above(late) > 2
+        or trend.change > 0.1
         or trend.start.above(late) > 2.5
         or hidden > (mean(spread) / 2 if len(spread) else reward.values.std()) + 1e-8
     ):

@@ -1,8 +1,14 @@
 import math
 
 from runlore import outcomes
-from runlore.rules._base import DESCENDING, STUCK, WORSE, Facts, Findings, found, require_rows, rule
+from runlore.rules._base import DESCENDING, STUCK, WORSE, Do, Facts, Findings, found, require_rows, rule
+from runlore.stats import mean, tail
 from runlore.words import number, percent
+
+_MORE_DATA = [
+    Do("Add data, augmentation or regularisation: more epochs will not close it."),
+    Do("First evaluate a few training rows, to rule out a fault in the evaluation."),
+]
 
 
 @rule(
@@ -18,7 +24,8 @@ def train_eval_gap(facts: Facts, *, max_share: float = 0.1) -> Findings:
 
     Signature: The training loss ends under `max_share` of its start, while held-out loss never improves and
     stays as high as the training loss began. Where held-out accuracy stays at chance, six times that share is
-    enough.
+    enough. Or training accuracy is over 90% and 20 points above the best held-out one; or, in a paste, the
+    loss is that share of a held-out loss that does not fall.
     Causes:
     - The answer leaks into the training input. If so, the loss is that low within the first epoch.
     - Far too little data. If so, it takes many epochs to get that low.
@@ -29,6 +36,11 @@ def train_eval_gap(facts: Facts, *, max_share: float = 0.1) -> Findings:
     """
     loss = facts.loss
     require_rows(len(loss), 2, loss.name)
+    if gap := _wide_gap(facts, max_share):
+        yield found(
+            "warning", gap, *_MORE_DATA, holds=[False, (facts.progress.epochs or 0) > 3 or None, None]
+        )
+        return
     start, end = facts.trend(loss).start.value, facts.trend(loss).end.value
     accuracy = outcomes.accuracy(facts)
     share = max_share * (6 if accuracy else 1)
@@ -61,3 +73,30 @@ def train_eval_gap(facts: Facts, *, max_share: float = 0.1) -> Findings:
             loss=end,
             **evidence,
         )
+
+
+def _wide_gap(facts: Facts, max_share: float) -> str | None:
+    """The present state alone, which a paste shows too. A held-out loss that rose is plain overfitting."""
+    held_out = next((one for one in facts.eval_losses if len(one.finite) > 1), None)
+    if facts.objective != "supervised" or (held_out and outcomes.held_out_setback(facts, held_out, 0.15)):
+        return None
+    ours, theirs = (outcomes.accuracy(facts, of_training=side) for side in (True, False))
+    if ours and theirs and len(theirs) > 1:
+        fitted, best = mean(tail(ours.values, 0.1)), float(theirs.values.max())
+        is_settled = (
+            not outcomes.improves(facts, theirs, int(theirs.steps[len(theirs) // 2])) or fitted > 0.99
+        )
+        if fitted > 0.9 and fitted - best > 0.2 and is_settled:
+            return (
+                f"{ours.name} reaches {percent(fitted)}, but {theirs.name} never gets above {percent(best)}."
+            )
+    if not held_out or facts.scores or (facts.run.is_trainers and facts.from_start):
+        return None
+    last, values = mean(tail(facts.loss.values, 0.2)), held_out.finite.values
+    share = max_share * (2.5 if values[-1] > 2 and values[-1] > values[0] else 1)
+    if 0 < last < share * values.min() and values[-1] > max(0.5, 0.99 * values[0]):
+        return (
+            f"The training loss is near {number(last)}, but {held_out.name} is {number(values[-1])} and does "
+            "not fall."
+        )
+    return None

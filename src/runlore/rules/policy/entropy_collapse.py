@@ -1,3 +1,5 @@
+import numpy as np
+
 from runlore import outcomes
 from runlore.rules._base import (
     REINFORCEMENT,
@@ -20,8 +22,8 @@ def entropy_collapse(facts: Facts, *, max_entropy: float = 0.1) -> Findings:
     """The policy stopped exploring, or dissolved into noise.
 
     Signature: Entropy is under `max_entropy` and a fifth of its early level for the last quarter of the run
-    or more, with no gain in reward since. It is a note if the reward rose before that. The opposite fault:
-    entropy doubles to over 1.5 while the reward falls.
+    or more, with no gain in reward since. It is a note if the reward rose before that, unless a held-out
+    score never moves. The opposite fault: entropy doubles to over 1.5 while the reward falls.
     Causes:
     - Updates sharpen the policy faster than it finds better answers. If so, entropy falls.
     - An entropy bonus, or too high a learning rate. If so, entropy climbs.
@@ -36,7 +38,8 @@ def entropy_collapse(facts: Facts, *, max_entropy: float = 0.1) -> Findings:
     if len(entropy) - onset >= len(entropy) / 4 and not outcomes.improves(
         facts, reward, entropy.steps[onset]
     ):
-        gained = outcomes.improves(facts, reward)
+        is_futile = len(facts.score.finite) > 2 and not np.ptp(facts.score.finite.values)
+        gained = outcomes.improves(facts, reward) and not is_futile
         yield found(
             "note" if gained else "warning",
             f"Entropy falls from {number(early)} to {number(late)}, and from "

@@ -8,7 +8,7 @@ from runlore.words import number, percent
 
 @rule(
     GROUPED,
-    needs=["zero_std_share|reward_std"],
+    needs=["zero_std_share|reward_std|critic/advantages/max"],
     shows=STUCK,
     explains=["reward-flat", "zero-gradient", "entropy-collapse"],
     seen=True,
@@ -28,6 +28,9 @@ def grpo_zero_reward_variance(facts: Facts, *, min_share: float = 0.75) -> Findi
     Harmless: Scattered rows of zero where a step holds one prompt.
     """
     shares, spread = facts.run.signal("zero_std_share").finite, facts.run.signal("reward_std").finite
+    # verl logs only the largest advantage of a step, which has hundreds of samples.
+    is_verls = not (shares or spread)
+    spread = facts.run["critic/advantages/max"].finite if is_verls else spread
     shares = shares or Series(spread.steps, 1.0 * (spread.values == 0))
     if not (share := mean(tail(shares.values, 0.5))) >= min_share:
         return
@@ -37,7 +40,7 @@ def grpo_zero_reward_variance(facts: Facts, *, min_share: float = 0.75) -> Findi
     is_solved, level = outcomes.improves(facts, facts.reward), mean(tail(facts.reward.values, 0.5))
     is_brief = len(shares) < (5 if shares.values.min() == 1 else 10) and steps_covered(facts, shares) < 50
     yield found(
-        "note" if is_brief else "error" if share > 0.98 and not is_solved else "warning",
+        "note" if is_brief and not is_verls else "error" if share > 0.98 and not is_solved else "warning",
         f"In the later half of the log, {percent(share)} of groups give all their samples the same "
         f"reward{f' (mean {number(level)})' * bool(len(facts.reward))}, and so no gradient.",
         *[Do("Stop here, or go on with harder prompts.")] * is_solved,

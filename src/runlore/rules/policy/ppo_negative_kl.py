@@ -20,7 +20,9 @@ def ppo_negative_kl(facts: Facts, *, min_size: float = 1) -> Findings:
     smooth = running_median(kl.values, 3)
     onset = final_stretch(smooth < -min_size)
     is_deep = onset < len(kl) and smooth[-1] < -10 * min_size
-    if len(kl) - onset >= 5 or is_deep:
+    # A few pasted lines cannot show that it lasts.
+    is_plain = not facts.from_start and 0 < len(kl) < 5 and kl.values.max() < -3 * min_size
+    if len(kl) - onset >= 5 or is_deep or is_plain:
         lowest, drift = kl.values[onset:].min(), abs(median(facts.run["val/ratio"].finite.values[-5:]) - 1)
         yield found(
             "error" if is_deep else "warning",

@@ -9,6 +9,7 @@ from runlore.words import number
     EVERY_OBJECTIVE,
     needs=["learning_rate"],
     explains=[*ANY_OUTCOME, "initial-loss-too-high", "dpo-saturated"],
+    trainer_only=True,
     seen=False,
 )
 def learning_rate_unusual(facts: Facts, *, min_ratio: float = 60) -> Findings:

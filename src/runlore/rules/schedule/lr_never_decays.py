@@ -2,7 +2,7 @@ from runlore.rules._base import EVERY_OBJECTIVE, Do, Facts, Findings, Set, found
 from runlore.words import number
 
 
-@rule(EVERY_OBJECTIVE, needs=["learning_rate"], seen=False)
+@rule(EVERY_OBJECTIVE, needs=["learning_rate"], trainer_only=True, seen=False)
 def lr_never_decays(facts: Facts) -> Findings:
     """A decaying schedule was asked for, and the learning rate stays flat.
 

@@ -14,6 +14,7 @@ _REBOUNDING = ("cosine", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "War
     needs=["learning_rate"],
     explains=["not-learning", "reward-flat", "eval-frozen"],
     keeps=True,
+    trainer_only=True,
     seen=True,
 )
 def schedule_length_mismatch(facts: Facts, *, min_share: float = 0.05) -> Findings:
