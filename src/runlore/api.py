@@ -9,6 +9,7 @@ from typing import Any
 
 from runlore import diagnose, readers
 from runlore.readers import Loadable
+from runlore.readers.names import taking
 from runlore.report import Report as PlainReport
 from runlore.run import Run as PlainRun
 
@@ -50,14 +51,16 @@ class Report(PlainReport):
         return report_html(self)
 
 
-def load(path: Loadable, *, run: int | None = None) -> Run:
+def load(path: Loadable, *, run: int | None = None, metrics: Mapping[str, str] | None = None) -> Run:
     """Read a log file, a checkpoint folder, an output folder, `hf://owner/model`, or "-" for standard input.
 
-    It also takes a live `trainer.state`, or its `log_history`.
+    It also takes a live `trainer.state`, its `log_history`, or Keras's `history`.
+    `metrics` gives keys their roles, as in `{"cost": "loss"}`.
     `run` picks one of several runs in a file, counting from 1; the default is the last.
     Raises `RunloreError`, naming the cause, for anything that is no log.
     """
-    return Run(**_fields(readers.load(path, run=run)))
+    with taking(metrics or {}):
+        return Run(**_fields(readers.load(path, run=run)))
 
 
 def explain(

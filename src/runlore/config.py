@@ -22,6 +22,9 @@ Options = dict[str, dict[str, float]]
 class Config:
     ignore: tuple[str, ...] = ()
     options: Options = field(default_factory=dict)
+    # These come from flags alone: no file that lies in a folder may make runlore run code.
+    roles: Mapping[str, str] = field(default_factory=dict)
+    plugins: tuple[str, ...] = ()
 
 
 def checked_ignore(names: Iterable[str]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from runlore.outcomes import evidence_of_learning
 from runlore.recover import Facts
-from runlore.report import Finding, Next, Outcome
+from runlore.report import Finding, Next, Outcome, Report
 
 
 def judge(facts: Facts, findings: Sequence[Finding]) -> tuple[Outcome, Next]:
@@ -16,3 +16,14 @@ def judge(facts: Facts, findings: Sequence[Finding]) -> tuple[Outcome, Next]:
         return "faulty", then
     is_shown = evidence_of_learning(facts) and not any(finding.casts_doubt for finding in findings)
     return "healthy" if is_shown else "unclear", then
+
+
+def reason_for_next(report: Report) -> str:
+    deciding = [f for f in report.faults if report.next == "resume" or not f.can_resume]
+    if finding := next((f for f in deciding if not f.caused_by), next(iter(deciding), None)):
+        return f"{finding.rule}: {finding.message.rstrip('.')}. {finding.sequel}"
+    if report.progress.status == "unknown":
+        return f"The log does not say how long the run was meant to be. {report.verdict}"
+    return (
+        f"The run {'has not reached its end' if report.next == 'resume' else 'has ended'}. {report.verdict}"
+    )

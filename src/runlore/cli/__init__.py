@@ -1,6 +1,9 @@
 """The `runlore` command: each subcommand parses, imports what it needs, calls it and prints."""
 
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +13,11 @@ from runlore.cli.compare import compare, report
 from runlore.cli.completion import completion
 from runlore.cli.explain import demo, explain
 from runlore.cli.export import export
+from runlore.cli.next import next_step
 from runlore.cli.recipe import recipe
 from runlore.cli.rules import rules
 from runlore.cli.scan import scan
+from runlore.cli.shared import INTERRUPTED, printing
 from runlore.cli.train import train
 from runlore.cli.watch import watch
 from runlore.errors import RunloreError
@@ -46,21 +51,53 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def make_context(self, *arguments: Any, **named: Any) -> click.Context:
+        with _exit_statuses(), printing():
+            return super().make_context(*arguments, **named)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _exit_statuses():
             return super().invoke(ctx)
-        except RunloreError as error:
-            raise _BadInput(printable(str(error))) from None
+
+
+@contextmanager
+def _exit_statuses() -> Iterator[None]:
+    """click would exit with 1 after Ctrl-C or a failed write, and that belongs to `--fail-on`."""
+    try:
+        try:
+            yield
+        except BrokenPipeError:
+            with printing():
+                raise
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except (RunloreError, OSError) as error:
+        raise _BadInput(printable(str(error))) from None
+    except MemoryError:
+        raise _BadInput("there is not enough memory for this input") from None
 
 
 @click.group(
     cls=_Commands,
-    commands=[explain, recipe, report, compare, watch, scan, export, train, rules, demo, completion],
+    commands=[
+        explain,
+        next_step,
+        recipe,
+        report,
+        compare,
+        watch,
+        scan,
+        export,
+        train,
+        rules,
+        demo,
+        completion,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="runlore")
 def main() -> None:
-    """Say what a Hugging Face Trainer run was, what went wrong, and what to do.
+    """Say what a training run was, what went wrong, and what to do.
 
     `runlore PATH` is short for `runlore explain PATH`.
 

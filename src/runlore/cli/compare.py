@@ -9,9 +9,10 @@ import click
 
 from runlore.cli.shared import (
     Command,
+    configured,
     format_option,
     output_option,
-    rule_config,
+    plugin_option,
     rule_options,
     screen,
     show,
@@ -29,7 +30,11 @@ _OPTIONS: tuple[Callable[[Any], Any], ...] = (
         "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(allow_dash=True, readable=False)
     ),
     click.option(
-        "--metric", metavar="NAME", help="Rank on this metric.  [default: the one that fits the objective]"
+        "--metric",
+        "metrics",
+        multiple=True,
+        metavar="NAME[=ROLE]",
+        help="Rank on this metric, or take it for that role.  [default: the one that fits the objective]",
     ),
     click.option(
         "--best", type=click.Choice(["min", "max"]), help="Which way is better, if its name does not say."
@@ -41,6 +46,7 @@ _OPTIONS: tuple[Callable[[Any], Any], ...] = (
         help="Rank at this step.  [default: the last that all reached]",
     ),
     rule_options,
+    plugin_option,
 )
 
 
@@ -51,12 +57,17 @@ def _ranking_options(command: Command) -> Command:
 
 
 def _compared(
-    paths: tuple[str, ...], metric: str | None, best: str | None, at_step: int | None, **rules: Any
+    paths: tuple[str, ...], metrics: tuple[str, ...], best: str | None, at_step: int | None, **rules: Any
 ) -> "Comparison":
     from runlore import compare as ranking
     from runlore.readers.many import load_many
+    from runlore.readers.names import ROLES
 
-    config = rule_config(**rules)
+    roles = tuple(
+        text for text in metrics if "=" in text and text.rpartition("=")[2].strip().lower() in ROLES
+    )
+    config = configured(metrics=roles, **rules)
+    metric = next((text for text in reversed(metrics) if text not in roles), None)
     return ranking.compare(load_many(paths), config, metric, best == "max" if best else None, at_step)
 
 
@@ -99,8 +110,7 @@ def report(output: Path, **asked: Any) -> None:
     from runlore.render.page import page
 
     comparison = _compared(**asked)
-    runs = [entry.report.run for entry in (*comparison.ranked, *comparison.unranked) if entry.report]
-    with writing(output, runs) as draft:
+    with writing(output) as draft:
         draft.write_text(page(comparison), encoding="utf-8")
     for entry in (entry for entry in comparison.unranked if not entry.report):
         click.echo(printable(f"Could not read {entry.path}: {entry.why}"), err=True)

@@ -2,15 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from runlore.cli.shared import (
+    configured,
     exit_if_reached,
     fail_on_option,
     format_option,
-    rule_config,
+    role_option,
     rule_options,
     run_option,
     screen,
@@ -28,6 +29,7 @@ _EXAMPLES = Path(__file__).parents[1] / "examples"
 @format_option
 @fail_on_option
 @rule_options
+@role_option
 @run_option
 @click.option(
     "-v", "--verbose", is_flag=True, help="Show the whole recipe, and each rule that was not checked."
@@ -36,14 +38,13 @@ def explain(
     path: str,
     form: str,
     fail_on: "Severity | None",
-    ignore: tuple[str, ...],
-    settings: tuple[str, ...],
     position: int | None,
     verbose: bool,
+    **flags: Any,
 ) -> None:
     """Tell a run's story, its recipe, and what is wrong with it.
 
-    PATH is a log of any format, a checkpoint folder, an output folder, hf://owner/model, or - for
+    PATH is any log, paste or crash, a checkpoint folder, an output folder, hf://owner/model, or - for
     standard input. Rules are also configured by [tool.runlore] in the nearest pyproject.toml.
 
     \b
@@ -56,7 +57,7 @@ def explain(
     from runlore.readers import load
     from runlore.render.terminal import report_text
 
-    config = rule_config(ignore, settings)
+    config = configured(**flags)
     report = diagnose.explain(load(path, run=position), ignore=config.ignore, options=config.options)
     if form == "json":
         show(json.dumps(report.to_dict(), indent=2, allow_nan=False))

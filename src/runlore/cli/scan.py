@@ -4,10 +4,11 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
-from runlore.cli.shared import INTERRUPTED, output_option, rule_config, rule_options, screen, show
+from runlore.cli.shared import INTERRUPTED, configured, output_option, role_option, rule_options, screen, show
 from runlore.errors import RunloreError
 from runlore.extras import require
 
@@ -22,13 +23,13 @@ from runlore.extras import require
     "--scheduler", metavar="ADDRESS", help="Use this Dask cluster, whose workers must see ROOT too."
 )
 @rule_options
+@role_option
 def scan(
     root: str,
     output: Path,
     workers: int | None,
     scheduler: str | None,
-    ignore: tuple[str, ...],
-    settings: tuple[str, ...],
+    **flags: Any,
 ) -> None:
     """Explain every run under ROOT, a folder or any fsspec URL, into one table.
 
@@ -48,7 +49,7 @@ def scan(
     from runlore.render.fleet import summary_text
     from runlore.scan.pools import dask_pool, local_pool
 
-    config, progress = rule_config(ignore, settings), _Progress()
+    config, progress = configured(**flags), _Progress()
     try:
         with dask_pool(scheduler) if scheduler else local_pool(workers or _cores()) as pool:
             summary = fleet.scan(root, output, config, pool, progress.advance)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import click
 
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from runlore.config import Config
     from runlore.render.terminal import Screen
     from runlore.report import Finding, Severity
-    from runlore.run import Run
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-INTERRUPTED = 130
+# As a shell reports SIGINT and SIGPIPE.
+INTERRUPTED, CLOSED_PIPE = 130, 141
 _NARROWEST, _WIDEST = 50, 110
 
 run_option = click.option(
@@ -46,16 +46,17 @@ def output_option(what: str) -> Callable[[Command], Command]:
 
 
 @contextmanager
-def writing(output: Path, inputs: "Iterable[Run]") -> Iterator[Path]:
+def writing(output: Path) -> Iterator[Path]:
     """A draft that replaces `output` once it is whole, unless that is a log."""
     from runlore.files import replacing
     from runlore.readers.folders import OWN_LOGS, STATE_NAMES
-    from runlore.readers.trees import cause_of
+    from runlore.readers.trees import cause_of, was_read
 
-    logs = [Path(path) for run in inputs for path in (run.source.path, *run.source.merged)]
     try:
-        if output.exists() and any(log.exists() and log.samefile(output) for log in logs):
-            raise RunloreError(f"{output} is the log itself; name another file")
+        if was_read(output):
+            raise RunloreError(
+                f"{output} is the log itself, or a file that was read with it; name another file"
+            )
         if output.exists() and output.name in (*STATE_NAMES, *OWN_LOGS):
             raise RunloreError(
                 f"{output} is a run's own log, which runlore never replaces; name another file"
@@ -66,8 +67,31 @@ def writing(output: Path, inputs: "Iterable[Run]") -> Iterator[Path]:
         raise RunloreError(f"{output} cannot be written: {cause_of(error)}") from None
 
 
+def plugin_option(command: Command) -> Command:
+    return click.option(
+        "--plugin",
+        "plugins",
+        multiple=True,
+        metavar="MODULE",
+        help="Load your own rules and engines from this module or .py file.",
+    )(command)
+
+
+def role_option(command: Command) -> Command:
+    """`--metric` and `--plugin`, which `reading` takes."""
+    return click.option(
+        "--metric",
+        "metrics",
+        multiple=True,
+        metavar="NAME=ROLE",
+        help=(
+            "Take this key for loss, eval_loss, score, reward, learning_rate, grad_norm, step, epoch or none."
+        ),
+    )(plugin_option(command))
+
+
 def rule_options(command: Command) -> Command:
-    """`--ignore` and `--set`, which `rule_config` reads."""
+    """`--ignore` and `--set`, which `configured` takes."""
     command = click.option(
         "--set", "settings", multiple=True, metavar="RULE.OPTION=N", help="Change a rule's threshold."
     )(command)
@@ -80,10 +104,34 @@ def rule_options(command: Command) -> Command:
     )(command)
 
 
-def rule_config(ignore: tuple[str, ...], settings: tuple[str, ...]) -> "Config":
+def reading(metrics: Iterable[str], plugins: Iterable[str]) -> dict[str, str]:
+    """Loads the plugins, and reads keys with the roles that were asked for until the command ends."""
+    from runlore.readers.names import taking
+    from runlore.readers.trees import noting_reads
+
+    click.get_current_context().with_resource(noting_reads())
+    for name in plugins:
+        from runlore.plugins import load
+
+        load(name)
+    if bare := next((text for text in metrics if "=" not in text), None):
+        raise RunloreError(f"--metric takes NAME=ROLE, as in '{bare}=loss'")
+    roles = {
+        name.strip(): role.strip().lower() for name, _, role in (text.rpartition("=") for text in metrics)
+    }
+    click.get_current_context().with_resource(taking(roles))
+    return roles
+
+
+def configured(
+    ignore: tuple[str, ...], settings: tuple[str, ...], metrics: tuple[str, ...], plugins: tuple[str, ...]
+) -> "Config":
+    from dataclasses import replace
+
     from runlore.config import find_config, with_flags
 
-    return with_flags(find_config(Path.cwd()), ignore, settings)
+    roles = reading(metrics, plugins)
+    return replace(with_flags(find_config(Path.cwd()), ignore, settings), roles=roles, plugins=plugins)
 
 
 def complete_rule(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
@@ -100,7 +148,7 @@ def exit_if_reached(findings: "Iterable[Finding]", fail_on: "Severity | None") -
 def screen() -> "Screen":
     from runlore.render.terminal import Screen
 
-    interactive = sys.stdout.isatty()
+    interactive = _output().isatty()
     width = shutil.get_terminal_size().columns if interactive or "COLUMNS" in os.environ else 80
     colour = interactive and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     return Screen(max(_NARROWEST, min(width, _WIDEST)), colour, _encoding().lower().startswith("utf"))
@@ -108,8 +156,29 @@ def screen() -> "Screen":
 
 def show(text: str) -> None:
     """Print, spelling out whatever the terminal's encoding lacks."""
-    click.echo(text.encode(_encoding(), "backslashreplace").decode(_encoding()))
+    with printing():
+        click.echo(text.encode(_encoding(), "backslashreplace").decode(_encoding()))
+
+
+@contextmanager
+def printing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # Python would try to write the rest again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            sys.exit(CLOSED_PIPE)
+        raise RunloreError(
+            f"standard output cannot be written: {(error.strerror or str(error)).lower()}"
+        ) from None
+
+
+def _output() -> TextIO:
+    if sys.stdout is None:
+        raise RunloreError("standard output is closed")
+    return sys.stdout
 
 
 def _encoding() -> str:
-    return sys.stdout.encoding or "ascii"
+    return _output().encoding or "ascii"

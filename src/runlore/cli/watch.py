@@ -2,18 +2,17 @@
 
 import json
 import shutil
-import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from runlore.cli.shared import (
-    INTERRUPTED,
+    configured,
     exit_if_reached,
     fail_on_option,
-    rule_config,
+    role_option,
     rule_options,
     screen,
     show,
@@ -48,14 +47,14 @@ _SECONDS = click.FloatRange(min=0.01, max=1e9)
     "--interval", type=_SECONDS, default=1, show_default=True, metavar="SECONDS", help="Time between looks."
 )
 @rule_options
+@role_option
 def watch(
     path: str,
     fail_on: "Severity | None",
     command: str | None,
     stall_after: float | None,
     interval: float,
-    ignore: tuple[str, ...],
-    settings: tuple[str, ...],
+    **flags: Any,
 ) -> None:
     """Follow a job's output folder or growing log until the run ends.
 
@@ -72,21 +71,18 @@ def watch(
 
     if path in ("-", "") or "://" in path:
         raise RunloreError("watch follows a local file or folder; send a pipe through `tee FILE`")
-    watcher, redraws = Watcher(str(Path(path)), rule_config(ignore, settings), stall_after), screen().colour
-    try:
-        while not watcher.is_over:
-            updates = watcher.poll()
-            if redraws and updates:
-                _redraw(path, watcher, updates[-1])
-            for update in () if redraws else updates:
-                show(f"{time.strftime('%H:%M:%S')} {_line(watcher, update)}")
-            findings = [update.finding for update in updates if update.finding]
-            for finding in findings if command else ():
-                _run(str(command), path, finding)
-            exit_if_reached(findings, fail_on)
-            time.sleep(0 if watcher.is_over else interval)
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+    watcher, redraws = Watcher(str(Path(path)), configured(**flags), stall_after), screen().colour
+    while not watcher.is_over:
+        updates = watcher.poll()
+        if redraws and updates:
+            _redraw(path, watcher, updates[-1])
+        for update in () if redraws else updates:
+            show(f"{time.strftime('%H:%M:%S')} {_line(watcher, update)}")
+        findings = [update.finding for update in updates if update.finding]
+        for finding in findings if command else ():
+            _run(str(command), path, finding)
+        exit_if_reached(findings, fail_on)
+        time.sleep(0 if watcher.is_over else interval)
     if redraws and watcher.report:
         click.clear()
         show(report_text(watcher.report, screen()))
@@ -106,7 +102,10 @@ def _redraw(path: str, watcher: "Watcher", last: "Update") -> None:
     from runlore.render.watching import dashboard, progress_line
 
     report, height = watcher.report, shutil.get_terminal_size().lines
-    status = progress_line(report, watcher.seconds_left) if report else f"Waiting. {last.text}"
+    is_waiting = last.kind == "waiting"
+    status = (
+        f"Waiting. {last.text}" if is_waiting or not report else progress_line(report, watcher.seconds_left)
+    )
     title = f"{path}  (as of {time.strftime('%H:%M:%S')}; Ctrl-C to leave)"
     text = dashboard(title, report, status, watcher.findings.values(), screen(), height)
     click.clear()

@@ -35,7 +35,7 @@ def scan(root: str, output: Path, config: Config, pool: Pool, advance: Callable[
             journal.remember(table.read(output))
         for results in results_of(_batches(tree, top, config, journal), pool):
             journal.record(results)
-            summary.read += sum(result.rows is not None for result in results)
+            summary.read += sum(bool(result.rows) for result in results)
             summary.unchanged += sum(result.rows is None for result in results)
             advance(len(results))
         if not summary.read + summary.unchanged:
@@ -56,6 +56,6 @@ def _open(root: str) -> tuple[Tree, str]:
 
 
 def _batches(tree: Tree, top: str, config: Config, journal: Journal) -> Iterator[Batch]:
-    folders = Search(tree, _MOST_LEVELS, math.inf).runs(top)
+    folders = Search(tree, _MOST_LEVELS, math.inf).runs(top, loose=True)
     while some := list(islice(folders, _BATCH)):
         yield Batch(tree, config, [Task(folder, journal.fingerprint(folder.path)) for folder in some])

@@ -9,10 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from runlore import plugins
 from runlore.config import Config
 from runlore.diagnose import explain
 from runlore.errors import RunloreError
 from runlore.readers.folders import RunFolder
+from runlore.readers.names import taking
 from runlore.readers.sources import read_run_folder
 from runlore.readers.trees import Entry, Stamp, Tree
 from runlore.report import Report, strict_json
@@ -53,7 +55,10 @@ class Result:
 
 
 def work(batch: Batch) -> list[Result]:
-    return [_result(batch, task) for task in batch.tasks]
+    for name in batch.config.plugins:
+        plugins.load(name)
+    with taking(batch.config.roles):
+        return [_result(batch, task) for task in batch.tasks]
 
 
 def failure(folder: RunFolder, cause: str) -> Result:
@@ -94,7 +99,8 @@ def _result(batch: Batch, task: Task) -> Result:
     folder, config, attempt = task.folder, batch.config, _Attempt(batch.tree)
     # Taken before reading, so that a file that changes meanwhile is read again next time.
     fingerprint = _fingerprint(batch.tree, folder, config)
-    if fingerprint == task.fingerprint:
+    # A plugin's code may have changed.
+    if fingerprint == task.fingerprint and not config.plugins:
         return Result(folder.path, fingerprint, None)
     try:
         runs = read_run_folder(attempt, folder)
@@ -109,7 +115,17 @@ def _result(batch: Batch, task: Task) -> Result:
 
 
 def _fingerprint(tree: Tree, folder: RunFolder, config: Config) -> str:
-    parts = (_code_digest(), config, folder, list(_stamps(tree, [*folder.files, *folder.side_files])))
+    parts = (
+        _code_digest(),
+        config,
+        folder,
+        list(
+            _stamps(
+                tree,
+                [*folder.files, *folder.side_files, *(folder.consoles if folder.files else folder.loose)],
+            )
+        ),
+    )
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
 
 

@@ -20,7 +20,8 @@ STALL = "stall"
 # Without a word from the user, a stall is a silence this many times the longest one so far.
 _STALL_FACTOR = 3
 _SHORTEST_STALL, _STALL_AT_UNKNOWN_PACE = 300, 3600
-# A long console log is parsed anew each time, so it is left to grow for this many times as long as that took.
+_MOMENT = 5
+# A long log is judged anew each time, so it is left to grow for this many times as long as that took.
 _REST_FACTOR = 10
 
 
@@ -39,7 +40,9 @@ class Watcher:
     ) -> None:
         self._path, self._config, self._stall_after, self._clock = path, config, stall_after, clock
         self._tails = Tails(path)
-        self._problem = ""
+        # Why the log cannot be read, and the last such reason that was told.
+        self._problem = self._told = ""
+        self._readable_at = clock()
         self._rest_until = 0.0
         self._start_over()
 
@@ -58,13 +61,20 @@ class Watcher:
         if started >= self._rest_until and self._tails.changed():
             try:
                 updates = self._read()
-                self._problem = ""
+                self._problem = self._told = ""
             except RunloreError as error:
-                # A file that is half-written, or has just been rotated away, is the usual reason.
-                updates = [Update("waiting", str(error))] * (not self.report and str(error) != self._problem)
                 self._problem = str(error)
             self._rest_until = started + _REST_FACTOR * (self._clock() - started) * bool(self.report)
-        return updates if self.is_over else [*updates, *self._stall()]
+        return updates if self.is_over else [*updates, *self._blindness(), *self._stall()]
+
+    def _blindness(self) -> list[Update]:
+        """A file that is half-written, or has just been rotated away, is given a moment."""
+        if not self._problem:
+            self._readable_at = self._clock()
+        if self._problem == self._told or (self.report and self._clock() - self._readable_at < _MOMENT):
+            return []
+        self._told = self._problem
+        return [Update("waiting", self._problem)]
 
     @property
     def is_over(self) -> bool:

@@ -7,8 +7,11 @@ from io import FileIO
 from pathlib import Path
 
 from runlore.errors import RunloreError
-from runlore.readers.folders import Search, loose_files
-from runlore.readers.trees import Disk
+from runlore.readers.folders import STATE_NAMES, Search
+from runlore.readers.formats import is_plain_text
+from runlore.readers.trees import Disk, name_of
+from runlore.run import Run
+from runlore.watch.followed import Followed
 
 # A file that still has these many bytes at its old start and end has only been added to.
 _PROOF_BYTES = 256
@@ -28,6 +31,7 @@ class Tails(Disk):
         self._copies: dict[str, tuple[_Version, bytes]] = {}
         self._earlier: dict[str, tuple[_Version, bytes]] = {}
         self._checkpoints: dict[str, int] = {}
+        self._followed: dict[str, Followed] = {}
         # Whether anything has changed since the first look.
         self.has_moved = False
 
@@ -48,9 +52,11 @@ class Tails(Disk):
         try:
             if not self.is_folder(self._path):
                 return [self._path, f"{self._path}-wal"]
-            runs = list(Search(self).runs(self._path))
+            runs = list(Search(self).runs(self._path, loose=True))
             self._checkpoints = {path: step for run in runs for path, step in run.states if step is not None}
-            return [path for run in runs for path in run.files] or loose_files(self, self._path)
+            return [
+                path for run in runs for path in ([*run.files, *run.consoles] if run.files else run.loose)
+            ]
         except (RunloreError, OSError):
             return []
 
@@ -63,6 +69,15 @@ class Tails(Disk):
         return sorted(
             (versions[path].written, step) for path, step in self._checkpoints.items() if path in versions
         )
+
+    def follow(self, path: str) -> list[Run] | None:
+        """The runs in a text log, of which only what is new is read. None for any other file."""
+        if name_of(path) in STATE_NAMES or not Path(path).is_file():
+            return None
+        with FileIO(path) as file:
+            if not is_plain_text(file.read(_PROOF_BYTES)):
+                return None
+            return self._followed.setdefault(path, Followed(path)).runs(file)
 
     def read(self, path: str) -> bytes:
         if Path(path).exists() and not Path(path).is_file():
