@@ -9,7 +9,7 @@ from pathlib import Path
 from runlore.errors import RunloreError
 from runlore.readers.arguments import SIDE_FILES
 from runlore.readers.limits import MAX_FOLDER_DEPTH, MAX_FOLDERS
-from runlore.readers.trees import Entry, Tree, cause_of, name_of, parent_of
+from runlore.readers.trees import Entry, Tree, cause_of, name_of, parent_of, read_within_limit
 
 STATE_NAMES = ("trainer_state.json", "trainer_state.json.gz")
 # Logs that lie in the output folder itself, and logs that a tracker keeps somewhere.
@@ -94,6 +94,8 @@ class Search:
 
     def _visit(self, folder: str, depth: int, loose: bool) -> Iterator[RunFolder]:
         run, below = self._own(folder)
+        if depth and run.stores and self._is_deleted(folder):
+            return
         is_output_folder = run.is_output_folder
         for entry in below if depth < self._depth else ():
             if entry.is_link and not self._is_new_ground(entry):
@@ -147,6 +149,13 @@ class Search:
                 below.append(entry)
         run.states.sort(key=lambda state: -math.inf if state[1] is None else -state[1])
         return run, below
+
+    def _is_deleted(self, folder: str) -> bool:
+        """MLflow only marks a deleted run, and keeps its files until `mlflow gc`."""
+        try:
+            return b"\nlifecycle_stage: deleted" in read_within_limit(self._tree, f"{folder}/meta.yaml")
+        except (RunloreError, OSError):
+            return False
 
     def _note_checkpoint(self, run: RunFolder, checkpoint: Entry) -> None:
         step, inside = checkpoint_step(checkpoint.name), self._entries_if_any(checkpoint.path)
