@@ -11,6 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TrainingArguments
 
+import runlore
+from runlore.readers.arguments import given_by
+
 from logs import explain, load, make_state, values
 
 ARGUMENTS = {"learning_rate": 1e-4, "lr_scheduler_type": "cosine", "warmup_steps": 10, "weight_decay": 0.01}
@@ -105,3 +108,28 @@ def test_stated_values_settle_what_the_log_leaves_open():
         1000,
         (),
     )
+
+
+# Part of what every model's config holds in transformers 4.
+GENERATION = {"max_length": 20, "temperature": 1.0, "top_k": 50, "encoder_no_repeat_ngram_size": 0}
+
+
+@pytest.mark.parametrize(
+    ("logged", "expected"),
+    [
+        (GENERATION, {}),
+        (GENERATION | {"max_length": 448, "temperature": 0.6}, {}),
+        (GENERATION | {"dataset_num_proc": None, "max_seq_length": 512}, {}),
+        (GENERATION | {"dataset_num_proc": None, "max_length": 1024}, {"max_length": 1024}),
+        (GENERATION | {"num_generations": 8}, {"temperature": 1.0, "num_generations": 8}),
+        ({"max_length": 20, "temperature": 1.0}, {"max_length": 20, "temperature": 1.0}),
+    ],
+    ids=["defaults", "model's own", "old SFT", "SFT", "GRPO", "no model"],
+)
+def test_a_models_generation_settings_are_not_arguments(logged, expected, tmp_path):
+    files = {"meta.yaml": "", "metrics/loss": "1 2.0 1\n2 1.0 2\n"}
+    for name, text in (files | {f"params/{name}": str(value) for name, value in logged.items()}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    for stated in (given_by(logged, "a tracker"), runlore.load(tmp_path).given):
+        assert {name: setting.value for name, setting in stated.items()} == expected

@@ -39,6 +39,15 @@ _CARD_NAMES = {
     "num_epochs": "num_train_epochs",
     "training_steps": "max_steps",
 }
+# Trackers log the model's config under the arguments, and before transformers 5 every config has generation
+# settings. This one is never an argument, so it tells such a record.
+_MODEL_MARK = "encoder_no_repeat_ngram_size"
+# The settings that both can have, each with arguments that come only with a trainer's own.
+_SHARED_WITH_MODEL = {
+    "max_length": ("dataset_num_proc", "max_new_tokens"),
+    "temperature": ("num_generations", "max_new_tokens", "response_length"),
+}
+_MODEL_MAX_LENGTH = 20
 
 
 # Also the intervals, which a tracker's record of the arguments gives in place of a state.
@@ -47,6 +56,8 @@ STATED_NAMES = {
     *_REALS,
     *_FLAGS,
     *_NAMES,
+    *(name for names in _SHARED_WITH_MODEL.values() for name in names),
+    _MODEL_MARK,
     "lr_scheduler_kwargs",
     "logging_steps",
     "eval_steps",
@@ -79,7 +90,18 @@ def joined(first: Mapping[str, Given], second: Mapping[str, Given]) -> dict[str,
 def given_by(fields: Mapping[str, Any], source: str) -> dict[str, Given]:
     """The wanted settings among a run's arguments."""
     plain = {name: value.value if isinstance(value, Enum) else value for name, value in fields.items()}
-    return {name: Given(value, source) for name, value in _wanted(plain).items()}
+    return {
+        name: Given(value, source) for name, value in _wanted(plain).items() if not _is_models(name, plain)
+    }
+
+
+def _is_models(name: str, fields: Mapping[str, Any]) -> bool:
+    """Whether this setting may have come from the model's config."""
+    if _MODEL_MARK not in fields or name not in _SHARED_WITH_MODEL:
+        return False
+    # Some trainers have those arguments and call their limit `max_seq_length`, or have none.
+    is_default = name == "max_length" and fields[name] == _MODEL_MAX_LENGTH
+    return is_default or fields.keys().isdisjoint(_SHARED_WITH_MODEL[name])
 
 
 def _small_file(tree: Tree, path: str) -> bytes:
