@@ -11,6 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from runlore.readers.hub import Hub as HubTree
+
 from logs import as_text, closed, make_state
 
 FILES = {
@@ -19,6 +21,13 @@ FILES = {
     "checkpoint-200/model.safetensors": b"weights",
     "checkpoint-200/trainer_state.json": as_text(make_state(until=200)).encode(),
     "trainer_state.json": as_text(closed(make_state())).encode(),
+}
+# The type, name and revisions of each repository.
+REPOSITORIES = {
+    ("models", "public"): ("main", "refs/pr/1", "refs/convert/parquet", "sweep/lr+1"),
+    ("models", "gated"): ("main",),
+    ("datasets", "logs"): ("main", "refs/pr/2"),
+    ("spaces", "demo"): ("main",),
 }
 EXPLAIN = """
 import json, sys, runlore
@@ -33,13 +42,14 @@ print(json.dumps({address: said(address) for address in sys.argv[1:]}))
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        path = unquote(urlsplit(self.path).path)
+        path = urlsplit(self.path).path
         self.server.asked.append(path)
-        model, action, revision, *inner = path.removeprefix("/api/models").split("/")[2:]
+        parts = [unquote(part) for part in path.removeprefix("/api").split("/")[1:]]
+        kind, _, model, action, revision, *inner = ["models", *parts] if parts[0] == "team" else parts
         inner = "/".join(inner)
-        if model not in ("public", "gated"):
+        if (kind, model) not in REPOSITORIES:
             self.answer(401, code="RepoNotFound")
-        elif revision != "main" and len(revision) != 40:
+        elif revision not in REPOSITORIES[kind, model] and len(revision) != 40:
             self.answer(404, code="RevisionNotFound")
         elif action == "tree":
             self.answer(200, json.dumps(list(listing(inner))).encode())
@@ -89,7 +99,7 @@ def explained(endpoint, home, *addresses):
     done = subprocess.run(
         [sys.executable, "-c", EXPLAIN, *addresses], env=environment, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "%|" not in done.stderr, done.stderr
     return list(json.loads(done.stdout).values())
 
 
@@ -117,6 +127,51 @@ def test_it_reads_the_state_and_arguments_and_never_the_weights(server, tmp_path
     assert not [path for path in server.asked if "safetensors" in path]
 
 
+@pytest.mark.parametrize(
+    "roots",
+    [
+        {
+            "team/public@refs/pr/1": "/team/public/resolve/refs%2Fpr%2F1",
+            "team/public@refs%2Fpr%2F1": "/team/public/resolve/refs%2Fpr%2F1",
+            "team/public@refs/convert/parquet": "/team/public/resolve/refs%2Fconvert%2Fparquet",
+            "team/public@sweep%2Flr+1": "/team/public/resolve/sweep%2Flr%2B1",
+        },
+        {
+            "models/team/public": "/team/public/resolve/main",
+            "datasets/team/logs": "/datasets/team/logs/resolve/main",
+            "datasets/team/logs@refs/pr/2": "/datasets/team/logs/resolve/refs%2Fpr%2F2",
+            "spaces/team/demo": "/spaces/team/demo/resolve/main",
+        },
+    ],
+    ids=["revisions", "types"],
+)
+def test_an_address_leads_to_its_repository_and_revision(server, tmp_path, roots):
+    addresses = [f"hf://{root}{inner}" for root in roots for inner in ("", "/checkpoint-200")]
+    reports = explained(server.endpoint, tmp_path, *addresses)
+    assert [report["source"]["path"] for report in reports] == [f"{a}/trainer_state.json" for a in addresses]
+    assert [report["run"]["last_step"] for report in reports] == [400, 200] * len(roots)
+    assert {f"{url}/trainer_state.json" for url in roots.values()} <= set(server.asked)
+
+
+def test_progress_bars_are_left_as_they_were(tmp_path, monkeypatch):
+    from huggingface_hub import HfApi, utils
+
+    (tmp_path / "copy").write_text("log")
+    during = []
+
+    def download(*_, **__):
+        during.append(utils.are_progress_bars_disabled())
+        return tmp_path / "copy"
+
+    # Before 1.14 it returns nothing.
+    disable = utils.disable_progress_bars
+    monkeypatch.setattr(utils, "disable_progress_bars", lambda: disable() and None)
+    monkeypatch.setattr(HfApi, "hf_hub_download", download)
+    before = utils.are_progress_bars_disabled()
+    assert HubTree("hf://team/public").read("hf://team/public/args.json") == b"log"
+    assert (during, utils.are_progress_bars_disabled()) == ([True], before)
+
+
 def test_each_refusal_is_named(server, tmp_path):
     causes = {
         "hf://team/gated": "is gated",
@@ -124,6 +179,8 @@ def test_each_refusal_is_named(server, tmp_path):
         "hf://team/public@v9": "no such revision",
         "hf://team/public/other": "no such file or folder",
         "hf://team": "hf://owner/model",
+        "hf://datasets/team": "hf://datasets/owner/name",
+        "hf://datasets/team/public": "no such repository",
     }
     for (address, cause), said in zip(
         causes.items(), explained(server.endpoint, tmp_path, *causes), strict=True

@@ -1,4 +1,4 @@
-"""A model repository on the Hugging Face Hub as a tree of files. Only logs and arguments are ever fetched."""
+"""A repository on the Hugging Face Hub as a tree of files. Only logs and arguments are ever fetched."""
 
 import errno
 import re
@@ -7,13 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import unquote
 
 from runlore.errors import RunloreError
 from runlore.extras import require
 from runlore.readers.trees import Entry, Refusal, Stamp
 from runlore.words import first_line
 
-_ADDRESS = re.compile(r"(hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?)(?:/.*)?")
+_ADDRESS = re.compile(
+    r"(?P<root>hf://(?:(?P<type>model|dataset|space)s/|(?!(?:model|dataset|space)s/))"
+    r"(?P<repository>[\w.-]+/[\w.-]+)"
+    # Only the Hub's own refs may hold a bare slash. In any other revision it is written %2F.
+    r"(?:@(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?)(?:/.*)?"
+)
 _WEIGHTS = re.compile(
     r".*(?:\.(?:safetensors|pt|pth|ckpt|gguf|onnx|h5|msgpack|distcp)|(?<!training_args)\.bin)"
 )
@@ -22,8 +28,16 @@ _WEIGHTS = re.compile(
 class Hub:
     def __init__(self, address: str) -> None:
         if not (found := _ADDRESS.fullmatch(address)):
-            raise RunloreError("a Hub address is hf://owner/model, then @revision or /path if need be")
-        self._root, self._repository, self._revision = found.groups()
+            raise RunloreError(
+                "a Hub address is hf://owner/model, hf://datasets/owner/name or hf://spaces/owner/name, "
+                "then @revision or /path if need be"
+            )
+        self._root = found["root"]
+        self._repository: dict[str, Any] = {
+            "repo_id": found["repository"],
+            "repo_type": found["type"],
+            "revision": found["revision"] and unquote(found["revision"]),
+        }
         self._listings: dict[str, list[Any]] = {}
         require("reading from the Hub", "hub", "huggingface_hub")
         from huggingface_hub import HfApi
@@ -46,13 +60,9 @@ class Hub:
     def read(self, path: str) -> bytes:
         if _WEIGHTS.fullmatch(path):
             raise RunloreError("it holds weights, which runlore never fetches")
-        from huggingface_hub.utils import disable_progress_bars
-
         # Not into the user's cache, where a snapshot without weights would look like a broken model.
-        with TemporaryDirectory() as folder, _explained(), disable_progress_bars():
-            copy = self._api.hf_hub_download(
-                self._repository, self._inner(path), revision=self._revision, cache_dir=folder
-            )
+        with TemporaryDirectory() as folder, _explained(), _without_progress_bars():
+            copy = self._api.hf_hub_download(filename=self._inner(path), cache_dir=folder, **self._repository)
             return Path(copy).read_bytes()
 
     def stream(self, path: str) -> None:
@@ -64,7 +74,7 @@ class Hub:
     def _listing(self, folder: str) -> list[Any]:
         if (inner := self._inner(folder)) not in self._listings:
             with _explained():
-                listed = self._api.list_repo_tree(self._repository, inner or None, revision=self._revision)
+                listed = self._api.list_repo_tree(path_in_repo=inner or None, **self._repository)
                 self._listings[inner] = list(listed)
         return self._listings[inner]
 
@@ -74,6 +84,21 @@ class Hub:
             if item.path == inner:
                 return item
         raise FileNotFoundError(errno.ENOENT, "The repository has no such file or folder")
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from huggingface_hub import constants, utils
+
+    # `disable_progress_bars` is no context manager before 1.14, and warns where the environment decides.
+    if utils.are_progress_bars_disabled() or constants.HF_HUB_DISABLE_PROGRESS_BARS is not None:
+        yield
+        return
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        utils.enable_progress_bars()
 
 
 @contextmanager
