@@ -55,6 +55,8 @@ class Schedule:
     stable_decay_curve: str = "cosine"
     # inverse_sqrt alone: timescale minus warmup. None is the library's default.
     timescale_shift: int | None = None
+    # WarmupCosineLR alone: older releases of DeepSpeed let it climb back after its end.
+    unclamped: bool = False
     # Scheduler steps per optimiser step: accelerate steps a prepared scheduler once per process.
     stride: int = 1
 
@@ -64,7 +66,12 @@ class Schedule:
 
     @property
     def lowest(self) -> float:
-        return self.floor + self.floor_ratio * self.peak
+        return self.floor + max(self.floor_ratio, 0) * self.peak
+
+    @property
+    def rebounds(self) -> bool:
+        """Whether the rate climbs back after step `length`."""
+        return _CURVES.get(self.kind) == "cosine" and (self.kind != "WarmupCosineLR" or self.unclamped)
 
     def rates(self, updates: Floats) -> Floats:
         """The rate after each number of optimiser updates."""
@@ -77,6 +84,8 @@ class Schedule:
         warming = steps < warmup
         share = self._decay(steps, warmup)
         scale, rest = self.floor_ratio + (1 - self.floor_ratio) * share, self.floor * (1 - share)
+        if self.floor_ratio < 0:
+            scale = np.maximum(scale, 0)
         if warming.any():
             rise, start = self._rise(steps, warmup), self.start_ratio or 0.0
             start_rate = self.floor if self.kind in DEEPSPEED_KINDS else 0.0
@@ -105,13 +114,17 @@ class Schedule:
             return np.ones(np.broadcast_shapes(steps.shape, warmup.shape))
         if self.kind == "warmup_stable_decay":
             progress = (steps - (self.length - self.decay_steps)) / max(self.decay_steps, 1) + 0 * warmup
-            return decay_curve(self.stable_decay_curve, np.clip(progress, 0, 1))
+            turns = 2 * self.cycles if self.stable_decay_curve == "cosine" else 1
+            share = decay_curve(self.stable_decay_curve, turns * np.clip(progress, 0, 1))
+            return np.where(progress < 1, share, 0.0)
         span = np.maximum(self.length - warmup, 1)
         progress = (steps - warmup + (self.kind in _EAGER_KINDS)) / span
         if self.kind == "cosine_with_restarts":
             return np.where(progress < 1, decay_curve("cosine", (self.cycles * progress) % 1), 0.0)
         if _CURVES[self.kind] == "cosine":
-            return decay_curve("cosine", 2 * self.cycles * progress)
+            return decay_curve(
+                "cosine", 2 * self.cycles * (progress if self.rebounds else np.minimum(progress, 1))
+            )
         return np.maximum((self.length - steps) / span, 0) ** self.power
 
     def options(self) -> dict[str, Any]:
@@ -138,6 +151,7 @@ class Schedule:
                 "decay_type": (self.stable_decay_curve, "cosine"),
                 "warmup_type": (self.warmup_curve, "linear"),
                 "min_lr_ratio": (floor_ratio, 0),
+                **cycles,
             },
             "WarmupLR": {**deepspeed, "warmup_min_lr": (self.floor, 0)},
             "WarmupDecayLR": {**deepspeed, "warmup_min_lr": (self.floor, 0)},

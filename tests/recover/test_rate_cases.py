@@ -2,7 +2,10 @@
 
 import math
 
+import numpy as np
 import pytest
+
+from runlore.schedules import from_arguments
 
 from logs import NEW_FIELDS, after, cosine, explain, make_state, values
 
@@ -37,6 +40,22 @@ def test_deepspeed_schedules(name, rate):
     recipe = values(report)
     assert (recipe["lr_scheduler_type"], recipe["learning_rate"], recipe["warmup_steps"]) == (name, 2e-4, 40)
     assert not report.events
+
+
+@pytest.mark.parametrize("furthest", [1, math.inf], ids=["holds its floor", "climbs back"])
+def test_deepspeeds_cosine_past_its_end(furthest):
+    def decay(done):
+        return 1e-4 + (1 - 1e-4) * (1 + math.cos(math.pi * min((done - 39) / 210, furthest))) / 2
+
+    report = with_rate(deepspeed(decay))
+    recipe = values(report)
+    assert (recipe["lr_scheduler_type"], recipe["schedule_steps"]) == ("WarmupCosineLR", 250)
+    assert not report.events
+
+
+def test_deepspeeds_cosine_never_goes_below_zero():
+    schedule = from_arguments("WarmupCosineLR", 1e-3, 10, 110, {"cos_min_ratio": -0.5})
+    assert schedule.rates(np.array([59.0, 89.0, 150.0])) == pytest.approx([2.5e-4, 0, 0])
 
 
 def test_a_run_that_never_left_warmup_gives_only_its_slope():

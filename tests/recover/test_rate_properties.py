@@ -28,6 +28,8 @@ OPTIONS = {
         {"num_decay_steps": 100},
         {"num_decay_steps": 117, "decay_type": "linear", "min_lr_ratio": 0.1},
         {"num_decay_steps": 120, "decay_type": "1-sqrt", "warmup_type": "cosine"},
+        {"num_decay_steps": 200, "num_cycles": 0.25},
+        {"num_decay_steps": 200, "num_cycles": 1.5, "min_lr_ratio": 0.1},
     ],
 }
 CASES = [(name, options) for name, choices in OPTIONS.items() for options in choices]
@@ -79,7 +81,15 @@ def rerun(recipe, total):
     )
 
 
-@pytest.mark.parametrize(("name", "options"), CASES)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *CASES,
+        ("warmup_stable_decay", {"num_decay_steps": 90, "num_stable_steps": 200, "num_cycles": 0.3}),
+        ("warmup_stable_decay", {"num_decay_steps": 90, "decay_type": "linear", "num_cycles": 2}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Both num_training_steps")
 def test_formula_equals_the_library(name, options):
     ours = from_arguments(name, 3e-4, 40, 500, options).rates(np.arange(501.0))
     np.testing.assert_allclose(ours, library_rates(name, 3e-4, 40, 500, options), rtol=1e-12, atol=1e-19)

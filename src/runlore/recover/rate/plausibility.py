@@ -98,6 +98,7 @@ def shape_bits(schedule: Schedule, planned: int | None) -> float:
         bits += 1 + (number_bits(value) if isinstance(value, int | float) else 1)
     if schedule.kind == "cosine" and schedule.cycles != 0.5:
         bits += 8
+    bits += schedule.unclamped
     if schedule.stride > 1:
         return bits + 5 + 2 * (schedule.length != planned)
     if schedule.kind in ENDLESS_KINDS or schedule.length == planned:

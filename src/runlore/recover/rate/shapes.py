@@ -160,7 +160,10 @@ def _raised_cosines(rates: Observed, curve: Curve) -> Iterator[Schedule]:
             yield from (replace(shape, start_ratio=start) for start in starts)
         for warmup_curve in ("log", "linear") if "floor" not in floor and rates.top else ():
             for start in (0.0, *_roundings(_start_rate(rates, warmup_curve) / curve.peak)[:2]):
-                yield replace(shape, kind="WarmupCosineLR", warmup_curve=warmup_curve, start_ratio=start)
+                raised = replace(shape, kind="WarmupCosineLR", warmup_curve=warmup_curve, start_ratio=start)
+                yield raised
+                if length < rates.steps[-1]:
+                    yield replace(raised, unclamped=True)
 
 
 def _restarts(rates: Observed) -> Iterator[Schedule]:
@@ -212,6 +215,25 @@ def _stable_decays(rates: Observed) -> Iterator[Schedule]:
         close = [curve for curve in curves if curve.misfit <= _NEAR]
         for curve in sorted(close, key=lambda curve: curve.misfit)[:3]:
             yield from _stable_decay_variants(rates, curve)
+    yield from _stable_cycles(rates)
+
+
+def _stable_cycles(rates: Observed) -> Iterator[Schedule]:
+    """A closing cosine that the planned end cuts off before or after its trough."""
+    # At that end the rate drops to the floor, wherever the cosine is.
+    before = rates[rates.steps < (rates.planned or 0)]
+    if len(before) < rates.last_top + 4:
+        return
+    guess = first_guess("cosine", before)
+    for free in (("start", "end"), ("start", "end", "floor")):
+        curve = refine(guess, before.decaying, *free)
+        for cycles in set(_cycles(rates, curve)) - {0.5}:
+            for lag in rates.offsets:
+                cut = replace(curve, end=(rates.planned or 0) + lag)
+                shapes = _stable_decay_variants(rates, cut)
+                yield from (
+                    replace(shape, cycles=cycles) for shape in shapes if shape.length == rates.planned
+                )
 
 
 def _stable_decay_variants(rates: Observed, curve: Curve) -> Iterator[Schedule]:
