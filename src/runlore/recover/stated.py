@@ -62,7 +62,7 @@ def confirm_rates(run: Run, stated: dict[str, Given], rates: RateHistory) -> Rat
     """Prefer the stated schedule wherever it gives the logged rates as plainly as the recovered one."""
     schedule = stated_schedule(run, stated)
     fit = reproduces(schedule, run) if schedule else None
-    if not fit or len(fit.skips) > len(rates.skips) + 1:
+    if not fit or len(fit.shown_skips) > len(rates.skips) + 1:
         return rates
     recipe = {
         name: Setting(stated[name].value, "given", f"{stated[name].file} and the log")
@@ -71,7 +71,7 @@ def confirm_rates(run: Run, stated: dict[str, Given], rates: RateHistory) -> Rat
     }
     if fit.schedule.kind not in ENDLESS_KINDS:
         recipe["schedule_steps"] = Setting(fit.schedule.length, "given", "the planned length")
-    return RateHistory(recipe, fit, skips=fit.skips, in_warmup=rates.in_warmup)
+    return RateHistory(recipe, fit, skips=fit.shown_skips, in_warmup=rates.in_warmup)
 
 
 def join(run: Run, recipe: Recipe, stated: dict[str, Given]) -> tuple[Recipe, list[Disagreement]]:

@@ -90,13 +90,13 @@ def _as_ramp(rates: Observed, run: Run) -> RateHistory | None:
     # Two rising rows are also what one row of warmup and one of decay look like.
     if rates.changes.sum() == 2 and ramp.fit.skips and (history := _as_schedule(rates, run)):
         return history
-    return RateHistory(settings.from_ramp(ramp, rates), skips=ramp.fit.skips, in_warmup=True)
+    return RateHistory(settings.from_ramp(ramp, rates), skips=ramp.fit.shown_skips, in_warmup=True)
 
 
 def _as_schedule(rates: Observed, _: Run) -> RateHistory | None:
     if not (match := find_schedule(rates)):
         return None
-    return RateHistory(settings.from_match(match, rates), match.fit, skips=match.fit.skips)
+    return RateHistory(settings.from_match(match, rates), match.fit, skips=match.fit.shown_skips)
 
 
 def _as_reactive(rates: Observed, run: Run) -> RateHistory | None:
@@ -141,7 +141,10 @@ def _piece_recipe(piece: Piece) -> Recipe:
 def _skips(pieces: list[Piece]) -> tuple[tuple[int, int], ...]:
     skips: list[tuple[int, int]] = []
     for piece in pieces:
-        own = [(step + piece.origin, count) for step, count in (piece.match.fit.skips if piece.match else ())]
+        own = [
+            (step + piece.origin, count)
+            for step, count in (piece.match.fit.shown_skips if piece.match else ())
+        ]
         # A resumed scheduler keeps its lag, so a later piece opens by showing the earlier skips again.
         skips += [(step, count) for step, count in own if piece is pieces[0] or step > piece.rates.steps[0]]
     return tuple(skips)

@@ -19,7 +19,7 @@ class Curve:
     end: float
     floor: float = 0.0
     power: float = 1.0
-    # The largest distance from a fitted row, relative to the highest of them.
+    # The largest distance from a fitted row beyond its slack, relative to the highest of them.
     misfit: float = np.inf
 
     def rates(self, steps: Floats) -> Floats:
@@ -44,9 +44,13 @@ def refine(curve: Curve, rows: Observed, *free: str) -> Curve:
         )
         return (rates - rows.values) / height
 
-    best = least_squares(misfit, np.array([fixed[name] for name in free]) / units)
+    # Rounded to a number of digits, the low rows are the precise ones.
+    weights = 1 / np.maximum(rows.slack / rows.slack.max(), 0.01) if rows.rounded and rows.coarse else 1
+    best = least_squares(
+        lambda table: misfit(table) * weights, np.array([fixed[name] for name in free]) / units
+    )
     fitted = Curve(**fixed | dict(zip(free, (best * units).tolist(), strict=True)))
-    worst = float(np.abs(misfit(best[None])).max())
+    worst = float(np.maximum(np.abs(misfit(best[None])) - rows.slack / height, 0).max())
     sane = (
         np.isfinite(best).all()
         and np.isfinite(worst)

@@ -11,6 +11,11 @@ from runlore.stats import Flags, Floats, Ints, spread_indices
 
 _SEARCH_ROWS = 1500
 _LARGEST_RATE = 1e6
+_MOST_ROUNDED_DIGITS = 10
+# A float32 still pins a round peak this closely; four digits do not.
+PINNED = 1e-6
+# A difference of this many times the blur is no work of rounding.
+CLEAR = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +28,8 @@ class Observed:
     # Row s shows the rate after s - offset updates. Each offset that the writer may use has a cost in bits.
     offsets: Mapping[int, float]
     planned: int | None
+    # How far rounding may have moved each value, even where this reading takes them at their word.
+    blur: Floats
     # Read at full precision, though the values have few digits: a coarser reading follows this one.
     looks_rounded: bool = False
 
@@ -30,7 +37,22 @@ class Observed:
         return len(self.steps)
 
     def __getitem__(self, rows: slice | Ints | Flags) -> "Observed":
-        return replace(self, steps=self.steps[rows], values=self.values[rows], slack=self.slack[rows])
+        return replace(
+            self,
+            steps=self.steps[rows],
+            values=self.values[rows],
+            slack=self.slack[rows],
+            blur=self.blur[rows],
+        )
+
+    @property
+    def coarse(self) -> bool:
+        """Whether the values have so few digits that other schedules would print the same."""
+        return bool(self.blur.max() > PINNED * self.values.max())
+
+    @property
+    def interval(self) -> float:
+        return float(np.diff(self.steps).min() if len(self) > 1 else self.steps[0])
 
     @property
     def reaches_end(self) -> bool:
@@ -103,12 +125,16 @@ def observe(run: Run) -> Iterator[Observed]:
     values = series.values
     # The second term is the cancellation in 1 + cos near the end of a cosine.
     fine = 2e-12 * values + 4e-15 * values.max()
-    exact = Observed(series.steps.astype(float), values, fine, False, _offsets(run), run.state.max_steps)
-    roundings = _roundings(values, run.digits)
+    steps, blur = series.steps.astype(float), np.zeros(len(values))
+    exact = Observed(steps, values, fine, False, _offsets(run), run.state.max_steps, blur)
+    probe = np.append(values[:30], values[spread_indices(len(values), 200)])
+    rounding = _rounding(values, probe[probe > 0], run.digits)
+    if rounding is None:
+        yield exact
+        return
     if run.digits is None:
-        yield replace(exact, looks_rounded=bool(roundings))
-    for rounding in roundings:
-        yield replace(exact, slack=fine + rounding, rounded=True)
+        yield replace(exact, looks_rounded=True, blur=blur if _has_arithmetic_noise(probe) else rounding)
+    yield replace(exact, slack=fine + rounding, rounded=True, blur=rounding)
 
 
 def _offsets(run: Run) -> dict[int, float]:
@@ -123,24 +149,27 @@ def _offsets(run: Run) -> dict[int, float]:
     return {1: 0, 0: 0}
 
 
-def _roundings(values: Floats, digits: int | None) -> list[Floats]:
-    """For each way that the values may have been rounded, the error that it leaves in them."""
-    probe = np.append(values[:30], values[spread_indices(len(values), 200)])
-    probe = probe[probe > 0]
+def _rounding(values: Floats, probe: Floats, digits: int | None) -> Floats | None:
+    """The most that rounding can have moved each value, going by the digits of those in `probe`."""
     if not len(probe):
-        return []
-    if digits is None and (probe.astype(np.float32) == probe).all():
-        return [values * 2.0**-23]
+        return None
+    if digits is None and _is_float32(probe):
+        return values * 2.0**-23
     parts = [f"{value:.14e}".split("e") for value in probe.tolist()]
     lengths = np.array([len(mantissa.rstrip("0")) - 1 for mantissa, _ in parts])
     decimals = lengths - 1 - np.array([int(exponent) for _, exponent in parts])
-    significant = digits or max(int(lengths.max()), 3)
-    if significant > 10:
-        return []
-    by_digits = 0.5001 * 10.0 ** (np.floor(np.log10(np.maximum(values, 1e-300))) + 1 - significant)
-    # ms-swift rounds to a number of decimals instead, which leaves small values fewer digits.
-    by_decimals = np.full(len(values), 0.5001 * 10.0 ** -float(decimals.max()))
-    if digits or values.max() < 100 * by_decimals[0] or (by_decimals <= by_digits)[values > 0].all():
-        return [by_digits]
-    by_decimals_first = (decimals == decimals.max()).sum() >= (lengths == lengths.max()).sum()
-    return [by_decimals, by_digits] if by_decimals_first else [by_digits, by_decimals]
+    significant = digits or int(lengths.max())
+    if significant > _MOST_ROUNDED_DIGITS:
+        return None
+    units: Floats = 10.0 ** (np.floor(np.log10(np.maximum(values, 1e-300))) + 1 - significant)
+    # The writer kept a number of digits or a number of decimals. The larger unit covers both.
+    return 0.5001 * (units if digits else np.maximum(units, 10.0 ** -float(decimals.max())))
+
+
+def _is_float32(values: Floats) -> bool:
+    return bool((values.astype(np.float32) == values).all())
+
+
+def _has_arithmetic_noise(values: Floats) -> bool:
+    """A value such as 3.0000000000000004e-05 is round, and yet was never rounded."""
+    return not _is_float32(values) and any(float(f"{value:.14e}") != value for value in values.tolist())

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from runlore.recover.rate.observed import Observed
+from runlore.recover.rate.observed import CLEAR, Observed
 from runlore.recover.rate.ramp import find_ramp
 from runlore.recover.rate.search import Match, find_schedule
 
@@ -30,7 +30,9 @@ def jumps(rates: Observed) -> list[int]:
     excess = np.maximum(slopes - high, low - slopes) - 0.25 * (high - low)
     # The first and last slopes have only one neighbour to be judged by.
     excess[[0, -1]] = 0
-    found = np.flatnonzero(excess * gaps > np.maximum(4 * rates.slack[1:], 1e-4 * rates.values[1:])) + 1
+    doubt = np.maximum(rates.slack, rates.blur)
+    least = np.maximum(CLEAR * np.maximum(doubt[1:], doubt[:-1]), 1e-4 * rates.values[1:])
+    found = np.flatnonzero(excess * gaps > least) + 1
     return [int(row) for row in found[: _MOST_JUMPS + 1]]
 
 

@@ -5,13 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from runlore.recover.rate.observed import Observed
+from runlore.recover.rate.observed import CLEAR, PINNED, Observed
 from runlore.recover.rate.search import Match
 from runlore.schedules import ENDLESS_KINDS, Schedule
 from runlore.stats import Floats
 
-# A float32 still pins a round peak this closely; four digits do not.
-_PINNED = 1e-6
 _TOLD_BY_WARMUP = ("WarmupLR", "WarmupDecayLR", "cosine_warmup_with_min_lr")
 
 
@@ -56,7 +54,8 @@ class Proof:
     @cached_property
     def kind(self) -> bool:
         schedule, rates, options = self.schedule, self.rates, self.schedule.options()
-        if schedule.kind in _TOLD_BY_WARMUP and self.rising < 2:
+        # At a few digits, a low floor or a power near 1 makes another type print the same.
+        if rates.coarse or (schedule.kind in _TOLD_BY_WARMUP and self.rising < 2):
             return False
         if self.flat:
             # A flat rate may yet decay.
@@ -89,16 +88,28 @@ class Proof:
         return plain and self.kind and not self.rates.rounded and not self.schedule.warmup % 1
 
     @property
+    def warmup_in_digits(self) -> bool:
+        """Whether rounded rows fix the slope and the peak so well that one step more or less would show."""
+        if self.rising < 3 or self.match.fit.skips or not (self.on_plan and self.warmup_in_rows):
+            return False
+        rates, warmup = self.rates, self.schedule.warmup
+        after = int(self.updates.searchsorted(warmup))
+        corner = rates[after - 1 : after + 1]
+        # From a row well below the peak, another type of decay leads back to another peak.
+        doubt = (corner.blur / corner.values).sum() + 1 - corner.values[-1] / self.schedule.peak
+        return self.schedule.warmup_curve == "linear" and bool(CLEAR * doubt * warmup < 1)
+
+    @property
     def warmup(self) -> bool:
-        shown = self.warmup_in_rows or self.warmup_in_bend
+        shown = self.warmup_in_digits if self.rates.coarse else self.warmup_in_rows or self.warmup_in_bend
         return shown and self.unrivalled("warmup") and self.schedule.stride == 1
 
     @property
     def peak(self) -> bool:
         # A bend or a flat top gives the height; a line could have begun anywhere.
         topped = self.flat or (self.on_plan and self.schedule.kind in ("cosine", "warmup_stable_decay"))
-        agreed = all(abs(rival.peak / self.schedule.peak - 1) < _PINNED for rival in self.match.rivals)
-        pinned = self.alone and agreed and self.match.fit.peak_doubt < _PINNED
+        agreed = all(abs(rival.peak / self.schedule.peak - 1) < PINNED for rival in self.match.rivals)
+        pinned = self.alone and agreed and self.match.fit.peak_doubt < PINNED and not self.rates.coarse
         return pinned and (self.warmup_in_rows or (topped and self.kind))
 
     @property

@@ -26,8 +26,11 @@ class Ramp:
 def find_ramp(rates: Observed) -> Ramp | None:
     rates = rates.without_repeats()
     rising = rates[rates.changes]
-    flat_end = len(rates) > 1 and rates.values[-1] == rates.values[-2]
-    if len(rising) < 2 or rates.last_top < len(rates) - 1 or flat_end:
+    if len(rising) < 2 or rates.last_top < len(rates) - 1:
+        return None
+    if rates.rounded and (ramp := _without_skips(rates)):
+        return ramp
+    if rates.values[-1] == rates.values[-2]:
         return None
     last, slack = rising.values[-1], rising.slack[-1]
     steepest = (np.diff(rising.values) / np.diff(rising.steps)).max()
@@ -38,6 +41,21 @@ def find_ramp(rates: Observed) -> Ramp | None:
         fit = verify(Schedule("constant", slope * _ENDLESS, _ENDLESS), rates)
         if fit and (len(rising) > 2 or fit.skipped <= FEW_SKIPS):
             return _guess(tidy(slope), fit, float(low[0]), float(high[0]), int(updates), rates.planned)
+    return None
+
+
+def _without_skips(rates: Observed) -> Ramp | None:
+    """Each rounded row narrows the slope a little more."""
+    for offset in rates.offsets:
+        rows = rates[rates.steps > offset]
+        if not len(rows):
+            continue
+        updates = rows.steps - offset
+        low, high = ((rows.values - rows.slack) / updates).max(), ((rows.values + rows.slack) / updates).min()
+        if 0 < low <= high:
+            slope = tidy(roundest(np.array([low]), np.array([high]))[0][0])
+            if fit := verify(Schedule("constant", slope * _ENDLESS, _ENDLESS), rates):
+                return _guess(slope, fit, float(low), float(high), int(updates[-1]), rates.planned)
     return None
 
 

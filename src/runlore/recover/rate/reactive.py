@@ -47,6 +47,6 @@ def _common_factor(sizes: np.ndarray, doubt: np.ndarray) -> float | None:
         if not 0 < factor < 1 or number_bits(factor) > 8:
             continue
         powers = np.rint(sizes / -np.log(factor))
-        if ((np.abs(sizes + powers * np.log(factor)) <= doubt) & (powers > 0)).mean() > 0.6:
+        if ((np.abs(sizes + powers * np.log(factor)) <= doubt) & (powers > 0) & (doubt < sizes)).mean() > 0.6:
             return factor
     return None

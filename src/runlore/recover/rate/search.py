@@ -20,6 +20,8 @@ class Match:
     fit: Fit
     # The other schedules found that also give every row.
     rivals: tuple[Schedule, ...]
+    # The rows hold too little to tell this schedule from chance.
+    is_guess: bool = False
 
 
 def find_schedule(rates: Observed, warmup_hint: float = 0) -> Match | None:
@@ -40,13 +42,29 @@ def find_schedule(rates: Observed, warmup_hint: float = 0) -> Match | None:
     for fit in fits[:3]:
         if whole := fit if sample is rates else verify(fit.schedule, rates):
             return Match(whole, tuple(rival.schedule for rival in fits if rival.schedule != fit.schedule))
-    return None
+    return _usual_guess(rates) if rates.rounded and not rates.values[-1] else None
+
+
+def _usual_guess(rates: Observed) -> Match | None:
+    """Too few digits to prove a schedule can still show that a usual one would read 0 that early."""
+    found = (fit for shape in common_shapes(rates) for fit in solve(shape, rates, with_skips=False))
+    best = min((fit for fit in found if not fit.skips), key=lambda fit: fit.bits, default=None)
+    return Match(best, (), is_guess=True) if best else None
 
 
 def _credible(fit: Fit, rates: Observed) -> bool:
     # With enough skips, one or two rows lie on almost any schedule.
     strained = len(rates) < 3 and fit.skipped > FEW_SKIPS
-    return fit.bits + _ENOUGH_BITS <= rates.evidence and not strained
+    return fit.bits + _ENOUGH_BITS <= rates.evidence and not strained and _shows_its_end(fit.schedule, rates)
+
+
+def _shows_its_end(schedule: Schedule, rates: Observed) -> bool:
+    """With few digits, the start of any decay looks like another that ends off the plan."""
+    hurried = schedule.cycles > 0.5 and schedule.kind != "cosine_with_restarts"
+    if not (rates.coarse and rates.planned) or (schedule.length in (0, rates.planned) and not hurried):
+        return True
+    one_digit = rates.blur.max() > 0.04 * schedule.peak
+    return bool(rates.values[rates.top :].min() <= (0.2 if one_digit else 0.8) * schedule.peak)
 
 
 def _decisive(fit: Fit, rates: Observed) -> bool:

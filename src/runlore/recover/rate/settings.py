@@ -1,5 +1,7 @@
 """Turns what was found about the rates into recipe values, each no surer than the log allows."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from runlore.recover.rate.curves import Curve
@@ -37,6 +39,9 @@ def from_match(match: Match, rates: Observed, *, alone: bool = True) -> Recipe:
     if schedule.kind not in ENDLESS_KINDS:
         why = "the planned length" if proof.on_plan else "where the decay ends"
         recipe["schedule_steps"] = Setting(round(schedule.length / schedule.stride), _sure(proof.length), why)
+    # Every type passes through one rate, at some peak and warmup.
+    if match.is_guess or np.count_nonzero(rates.values) == 1:
+        return {name: replace(setting, certainty="estimate") for name, setting in recipe.items()}
     return recipe
 
 
@@ -96,7 +101,11 @@ def from_ramp(ramp: Ramp, rates: Observed) -> Recipe:
     why = "the log ends in warmup, so it shows only peak / warmup" + (
         f" ({examples} steps?)" if examples else ""
     )
-    recipe = {"warmup_slope": Setting(ramp.slope, _sure(not rates.rounded and len(rates) > 3), why)}
+    recipe = {
+        "warmup_slope": Setting(
+            ramp.slope, _sure(not (rates.rounded or rates.coarse) and len(rates) > 3), why
+        )
+    }
     if ramp.clear:
         peak, warmup = ramp.guesses[0]
         why = "the only usual pair of peak and warmup with the logged slope"

@@ -16,10 +16,17 @@ from runlore.stats import line
 _NEAR = 0.04
 
 
+def _run_lengths(rates: Observed) -> list[int]:
+    """The planned length, or else the log's own where rounding hides the step at which a decay ends."""
+    if rates.planned:
+        return [rates.planned]
+    return [int(rates.steps[-1])] if rates.rounded and rates.values[-1] < 0.2 * rates.values.max() else []
+
+
 def common_shapes(rates: Observed) -> list[Schedule]:
-    decaying = (
-        [Schedule(kind, length=rates.planned) for kind in ("linear", "cosine")] if rates.planned else []
-    )
+    decaying = [
+        Schedule(kind, length=length) for length in _run_lengths(rates) for kind in ("linear", "cosine")
+    ]
     return decaying if rates.last_top < len(rates) - 1 else [*decaying, Schedule("constant")]
 
 
@@ -61,7 +68,7 @@ def _roundings(value: float, within: float = 0.06) -> list[float]:
 
 def _lengths(rates: Observed, end: float) -> list[int]:
     """Schedule lengths that reach their floor at about this logged step."""
-    lags = {0, 1}
+    lags = {-1, 0, 1, 2} if rates.rounded else {0, 1}
     if len(warming := rates.warming) > 1:
         slope = (np.diff(warming.values) / np.diff(warming.steps)).max()
         lags |= {round(warming.steps[-1] - warming.values[-1] / slope)} if slope > 0 else set()
@@ -174,6 +181,11 @@ def _restarts(rates: Observed) -> Iterator[Schedule]:
     if rates.planned:
         cycles = {len(jumps) + 1, *(round(2 * cycles) for cycles in _cycles(rates, curve))} - {0, 1}
         yield from (Schedule("cosine_with_restarts", length=rates.planned, cycles=c) for c in sorted(cycles))
+    elif len(jumps) and curve.misfit <= _NEAR:
+        count = len(jumps) + 1
+        end = curve.start + count * (curve.end - curve.start)
+        for length in (*_lengths(rates, end), *_run_lengths(rates)):
+            yield Schedule("cosine_with_restarts", length=length, cycles=count)
 
 
 def _powers(rates: Observed) -> Iterator[Schedule]:

@@ -7,11 +7,13 @@ so each row allows an interval of peaks, and a grid of warmups and lags is sieve
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
-from runlore.recover.rate.observed import Observed
+from runlore.recover.rate.observed import CLEAR, Observed
 from runlore.recover.rate.plausibility import (
+    FEW_SKIPS,
     roundest,
     shape_bits,
     skip_bits,
@@ -30,6 +32,8 @@ _MOST_SKIP_EVENTS = 5000
 _EARLY_SKIPS = 36
 _STEPS_PER_SKIP = 1000
 _FP16_BITS = 3
+# Rounding by less than this share of a value leaves it three digits or more.
+_FINE = 1e-3
 # A ratio given as `warmup_steps` before transformers 5 was used as a fraction of one step.
 _MISPLACED_RATIOS = (0.01, 0.02, 0.03, 0.05, 0.06, 0.1, 0.15, 0.2)
 
@@ -43,6 +47,8 @@ class Fit:
     bits: float
     # The width of the interval of peaks that fit, relative to the peak.
     peak_doubt: float
+    # The skips that the rows prove. Rounded rates can need others only because the schedule is a little off.
+    shown_skips: tuple[tuple[int, int], ...] = ()
 
     @property
     def skipped(self) -> int:
@@ -110,7 +116,12 @@ def verify(schedule: Schedule, rates: Observed) -> Fit | None:
             best = Fit(schedule, offset, skips, bits, 0.0)
         if not skips:
             break
-    if best is None:
+    # Values that may be rounded prove a skip only when they are read so.
+    if best is None or (best.skips and rates.coarse and not rates.rounded):
+        return None
+    shown = _shown_skips(best, rates)
+    unshown = best.skipped - sum(count for _, count in shown)
+    if unshown > FEW_SKIPS + rates.steps[-1] // _STEPS_PER_SKIP:
         return None
     sample = rates.sample()
     warmup = np.array([float(schedule.warmup)])
@@ -119,7 +130,28 @@ def verify(schedule: Schedule, rates: Observed) -> Fit | None:
     bits = shape_bits(schedule, rates.planned) + float(
         (roundest(low, high)[1] + warmup_bits(warmup, rates.planned))[0]
     )
-    return replace(best, bits=best.bits + bits, peak_doubt=float((high - low)[0]) / schedule.peak)
+    doubt = float((high - low)[0]) / schedule.peak
+    return replace(best, bits=best.bits + bits, peak_doubt=doubt, shown_skips=shown)
+
+
+def _shown_skips(fit: Fit, rates: Observed) -> tuple[tuple[int, int], ...]:
+    """Those where one step moves the rate by more than rounding could, or where the rate stands still."""
+    if not fit.skips or not rates.coarse:
+        return fit.skips
+    steps, counts = np.array(fit.skips, float).T
+    rows, last = rates.steps.searchsorted(steps), len(rates) - 1
+    stuck = (rates.values[rows] == rates.values[rows - 1]) & (rows > 0)
+    # Values of one or two digits repeat all the time, which is a stall only if every row should differ.
+    stall = np.where(
+        rates.blur[rows] < _FINE * rates.values[rows], counts, np.minimum(counts, rates.interval)
+    )
+    # Any schedule meets one row at some lag, so the next must bear it out.
+    shown = stuck | (rows < last)
+    for witnesses in (rows, np.minimum(rows + 1, last)):
+        updates = fit.updates(rates.steps[witnesses])
+        moves = fit.schedule.rates(updates + np.where(stuck, stall, 1)) - fit.schedule.rates(updates)
+        shown &= np.abs(moves) > CLEAR * rates.blur[witnesses]
+    return tuple(compress(fit.skips, shown))
 
 
 def _offsets(shape: Schedule, rates: Observed) -> dict[int, float]:
@@ -174,7 +206,8 @@ def _warmups(shape: Schedule, rates: Observed, lags: Floats) -> Floats:
         + 1
     )
     if flat_top and rates.rounded:
-        last = min(last, 1.01 * rates.steps[min(rates.top + 1, len(rates) - 1)] + 1)
+        doubt = 0.01 + CLEAR * rates.slack[rates.top] / rates.values[rates.top]
+        last = min(last, (1 + doubt) * rates.steps[min(rates.top + 1, len(rates) - 1)] + 1)
     first, last = int(first) * shape.stride, int(last) * shape.stride
     usual_shape = shape.kind in ("linear", "cosine", "constant") and shape.length in (0, rates.planned)
     most = (_MOST_CELLS if usual_shape or len(lags) < 3 else _MOST_CELLS // 10) // len(lags)
