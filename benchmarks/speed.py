@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [--peers BIN] [--long LOG] [--fleet FOLDER]
 
-The long log is one of 1,000,000 records that it writes itself, unless one is given. With `--fleet`, it also
+It writes 1,000,000 records as a state, as console text, as JSON lines and as CSV. With `--fleet`, it also
 scans 2,000 and 20,000 runs: links to the trainer states under that folder, used again and again.
 """
 
@@ -28,6 +28,7 @@ RUNLORE = [sys.executable, "-m", "runlore"]
 MOST_SECONDS = 60
 WRITE = """
 import json, sys, numpy as np
+from pathlib import Path
 total, random = int(sys.argv[1]), np.random.default_rng(0)
 steps = np.arange(1, total + 1)
 columns = {
@@ -38,9 +39,25 @@ columns = {
     "step": steps,
 }
 rows = [dict(zip(columns, row)) for row in zip(*(column.tolist() for column in columns.values()))]
-with open(sys.argv[2], "w") as file:
+folder = Path(sys.argv[2])
+with open(folder / "long.json", "w") as file:
     json.dump({"global_step": total, "log_history": rows, "max_steps": total}, file, indent=2)
+(folder / "long.jsonl").write_text("".join(json.dumps(row) + "\\n" for row in rows))
+lines = [rows[0], *(map(repr, row.values()) for row in rows)]
+(folder / "long.csv").write_text("".join(",".join(line) + "\\n" for line in lines))
+(folder / "dicts.log").write_text("".join(f"{row}\\n" for row in rows))
+line = "12:00:00 INFO step {step} | loss {loss:.4f} | lr {learning_rate:.3e} | grad_norm {grad_norm:.3f}\\n"
+(folder / "prints.log").write_text("".join(line.format(**row) for row in rows))
 """
+# For each long log of lines, a plain loop that parses it and keeps nothing.
+LOOPS = {
+    "dicts.log": r"""pair = re.compile(r"'(\w+)': ([^,}]+)")
+for line in file: {key: float(value) for key, value in pair.findall(line)}""",
+    "prints.log": r"""pair = re.compile(r"([a-z_]+) ([-\d.e]+)")
+for line in file: {key: float(value) for key, value in pair.findall(line)}""",
+    "long.jsonl": "for line in file: json.loads(line)",
+    "long.csv": "for row in csv.DictReader(file): {key: float(value) for key, value in row.items()}",
+}
 
 
 @dataclass(frozen=True)
@@ -84,7 +101,7 @@ def one_log(log: Path, baseline: tuple[str, str], repeats: int, peer_folder: Pat
     least = {name: (min(c.cpu for c in own), min(c.mebibytes for c in own)) for name, own in costs.items()}
     base_cpu, base_memory = next(iter(least.values()))
     print(
-        f"\n| {log.stat().st_size / 1e6:.2f} MB | CPU s | Ratio | Peak MiB | Ratio |\n|---|---|---|---|---|"
+        f"\n| {log.name}, {log.stat().st_size / 1e6:.2f} MB | CPU s | Ratio | Peak MiB | Ratio |\n|---|---|---|---|---|"
     )
     for name, (cpu, memory) in least.items():
         over = "" if costs[name][0].finished else "over "
@@ -129,12 +146,13 @@ def main() -> None:
     compileall.compile_dir(Path(runlore.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
         one_log(EXAMPLE, ("import numpy", "import numpy"), 15, asked.peers)
-        if not (long := asked.long):
-            # In a process of its own: a child's peak memory starts from its parent's.
-            subprocess.run(
-                [sys.executable, "-c", WRITE, "1000000", long := Path(scratch, "long.json")], check=True
-            )
-        one_log(long, ("json.load", "import json, sys; json.load(open(sys.argv[1]))"), 3, asked.peers)
+        # In a process of its own: a child's peak memory starts from its parent's.
+        subprocess.run([sys.executable, "-c", WRITE, "1000000", scratch], check=True)
+        loading = ("json.load", "import json, sys; json.load(open(sys.argv[1]))")
+        one_log(asked.long or Path(scratch, "long.json"), loading, 3, asked.peers)
+        for name, loop in LOOPS.items():
+            code = f"import csv, json, re, sys\nfile = open(sys.argv[1])\n{loop}"
+            one_log(Path(scratch, name), ("a plain loop", code), 3, None)
         if asked.fleet:
             fleet(sorted(asked.fleet.rglob("trainer_state.json")), Path(scratch))
 

@@ -57,7 +57,7 @@ def writing(output: Path) -> Iterator[Path]:
             raise RunloreError(
                 f"{output} is the log itself, or a file that was read with it; name another file"
             )
-        if output.exists() and output.name in (*STATE_NAMES, *OWN_LOGS):
+        if output.exists() and output.resolve().name in (*STATE_NAMES, *OWN_LOGS):
             raise RunloreError(
                 f"{output} is a run's own log, which runlore never replaces; name another file"
             )

@@ -39,7 +39,8 @@ _THOUSANDS = {"K": 1e3, "k": 1e3, "M": 1e6}
 _VALUE = re.compile(
     rf"(?P<number>(?:(?<![\w\ue000-\uf001])-)?{ANY_MARK}(?:,{MARK})*)"
     rf"(?:(?P<clock>(?::{MARK}){{1,3}}|-\d[-\d]*|(?:/{MARK}){{2}}|\.\d+)"
-    rf"| *(?:/|of|out of) *(?P<total>-?{ANY_MARK}(?:,{MARK}(?![,\ue000-\uf001]))*))?(?P<unit>[A-Za-z%]+(?:/[a-z]+)?)?"
+    rf"| *(?:/|of|out of) *(?P<total>-?{ANY_MARK}(?:,{MARK}(?![,\ue000-\uf001]))*))?"
+    r"(?P<unit>[A-Za-z%]+(?:/[a-z]+)?)?"
     rf"(?: *\((?:[Aa]vg\w*:? *)?(?P<mean>-?{ANY_MARK})%?\))?"
 )
 _OPENING = re.compile(r"""(?:[\s'"\[(#]|(?:[a-z]+\.)?(?:[Tt]ensor|[Aa]rray|float\d*)\()*$""")

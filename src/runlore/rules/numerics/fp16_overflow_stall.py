@@ -119,6 +119,7 @@ def _stalled_rows(facts: Facts, series: Signal, loss: Floats) -> Flags:
     unstarted &= not (
         unstarted.any() and outcomes.improves(facts, facts.loss, 0, series.steps[unstarted][-1])
     )
+    unstarted &= not (facts.rates.fit and not facts.rates.skips and rate.any())
     should_move = not still.all() and (facts.rates.fit is None or bool(facts.rates.skips))
     dead = overflow | ((loss == 0) & (not facts.is_reinforcement) & (not len(norm)))
     # A rate that moves beside such gradients tells of a stall only if nothing is learnt.
