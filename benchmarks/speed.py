@@ -72,7 +72,11 @@ class Cost:
 def measure(command: list, limit: float = 3600) -> Cost:
     start = time.perf_counter()
     process = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        command,
+        cwd=tempfile.gettempdir(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
     )
     (timer := threading.Timer(limit, process.kill)).start()
     _, status, usage = os.wait4(process.pid, 0)
@@ -101,7 +105,8 @@ def one_log(log: Path, baseline: tuple[str, str], repeats: int, peer_folder: Pat
     least = {name: (min(c.cpu for c in own), min(c.mebibytes for c in own)) for name, own in costs.items()}
     base_cpu, base_memory = next(iter(least.values()))
     print(
-        f"\n| {log.name}, {log.stat().st_size / 1e6:.2f} MB | CPU s | Ratio | Peak MiB | Ratio |\n|---|---|---|---|---|"
+        f"\n| {log.name}, {log.stat().st_size / 1e6:.2f} MB | CPU s | Ratio | Peak MiB | Ratio "
+        "|\n|---|---|---|---|---|"
     )
     for name, (cpu, memory) in least.items():
         over = "" if costs[name][0].finished else "over "
@@ -138,7 +143,11 @@ def fleet(states: list[Path], scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--peers", type=Path, help="the bin folder of an environment that has the peers")
+    parser.add_argument(
+        "--peers",
+        type=lambda text: Path(text).resolve(),
+        help="the bin folder of an environment that has the peers",
+    )
     parser.add_argument("--long", type=Path, help="a long trainer state")
     parser.add_argument("--fleet", type=Path, help="a folder with real trainer states under it")
     asked = parser.parse_args()
@@ -149,12 +158,12 @@ def main() -> None:
         # In a process of its own: a child's peak memory starts from its parent's.
         subprocess.run([sys.executable, "-c", WRITE, "1000000", scratch], check=True)
         loading = ("json.load", "import json, sys; json.load(open(sys.argv[1]))")
-        one_log(asked.long or Path(scratch, "long.json"), loading, 3, asked.peers)
+        one_log((asked.long or Path(scratch, "long.json")).resolve(), loading, 3, asked.peers)
         for name, loop in LOOPS.items():
             code = f"import csv, json, re, sys\nfile = open(sys.argv[1])\n{loop}"
             one_log(Path(scratch, name), ("a plain loop", code), 3, None)
         if asked.fleet:
-            fleet(sorted(asked.fleet.rglob("trainer_state.json")), Path(scratch))
+            fleet(sorted(asked.fleet.resolve().rglob("trainer_state.json")), Path(scratch))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python scripts/make_engine_logs.py FOLDER [ENGINE ...]
 
-FOLDER/ENGINE gets the engine's own files, its output as console.log, and .truth.json: the values that the engine
-held in memory.
+FOLDER/ENGINE gets the engine's own files, its output as console.log, and .truth.json: the values that the
+engine held in memory.
 """
 
 import json
@@ -42,7 +42,9 @@ def lightning() -> dict:
             return loss
 
         def validation_step(self, batch):
-            self.log("val_loss", torch.nn.functional.cross_entropy(self.layer(batch[0]), batch[1]), prog_bar=True)
+            self.log(
+                "val_loss", torch.nn.functional.cross_entropy(self.layer(batch[0]), batch[1]), prog_bar=True
+            )
 
         def on_validation_end(self):
             if not self.trainer.sanity_checking:
@@ -55,7 +57,9 @@ def lightning() -> dict:
     loaders = [DataLoader(TensorDataset(*map(torch.tensor, points(n, n))), 32) for n in (320, 128)]
     callbacks = [pl.callbacks.LearningRateMonitor("step"), pl.callbacks.TQDMProgressBar()]
     logger = pl.loggers.CSVLogger(".")
-    pl.Trainer(max_epochs=EPOCHS, log_every_n_steps=1, logger=logger, callbacks=callbacks).fit(Model(), *loaders)
+    pl.Trainer(max_epochs=EPOCHS, log_every_n_steps=1, logger=logger, callbacks=callbacks).fit(
+        Model(), *loaders
+    )
     return truth
 
 
@@ -68,7 +72,9 @@ def keras() -> dict:
     model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2, activation="softmax")])
     model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy", metrics=["accuracy"])
     callbacks = [keras.callbacks.CSVLogger("training.csv")]
-    history = model.fit(*points(320, 0), epochs=EPOCHS, validation_data=points(128, 1), callbacks=callbacks).history
+    history = model.fit(
+        *points(320, 0), epochs=EPOCHS, validation_data=points(128, 1), callbacks=callbacks
+    ).history
     model.evaluate(*points(64, 2))
     Path("history.json").write_text(json.dumps(history))
     pandas.DataFrame(history).to_json("frame.json")

@@ -5,15 +5,17 @@ import shutil
 import subprocess
 import sys
 import time
-from io import FileIO
 
+import pytest
 from click.testing import CliRunner
 
 from runlore.cli import main
 from runlore.config import Config
+from runlore.readers import text
+from runlore.readers.text.scanner import Scanner
 from runlore.render.terminal import Screen
 from runlore.render.watching import dashboard
-from runlore.watch import Watcher, tails
+from runlore.watch import Watcher
 
 import logs
 from logs import after, as_text, closed, descent, make_state, noisy
@@ -29,8 +31,8 @@ class Clock:
         return self.now
 
 
-def save(folder, step, text=None, **arguments):
-    logs.save(folder / f"checkpoint-{step}", text or make_state(until=step, **arguments))
+def save(folder, step, content=None, **arguments):
+    logs.save(folder / f"checkpoint-{step}", content or make_state(until=step, **arguments))
 
 
 def kinds(watcher):
@@ -68,15 +70,12 @@ def test_a_folder_is_followed_through_rotation_and_half_written_files(tmp_path):
     assert kinds(watcher)[-1] == "end" and watcher.is_over
 
 
-def test_only_what_is_new_is_read(tmp_path, monkeypatch):
-    sizes = []
-
-    class Counting(FileIO):
-        def readall(self):
-            sizes.append(len(data := super().readall()))
-            return data
-
-    monkeypatch.setattr(tails, "FileIO", Counting)
+def test_only_what_is_new_is_read_and_parsed(tmp_path, monkeypatch):
+    sizes, feed = [], Scanner.feed
+    monkeypatch.setattr(text, "_SAMPLE", 1000)
+    monkeypatch.setattr(
+        Scanner, "feed", lambda self, lines, **how: (sizes.append(len(lines)), feed(self, lines, **how))
+    )
     log = tmp_path / "train.log"
     log.write_text(first := printed(1, 100))
     watcher = Watcher(str(log), Config(), None, Clock())
@@ -85,8 +84,39 @@ def test_only_what_is_new_is_read(tmp_path, monkeypatch):
             file.write(more)
         watcher.poll()
         watcher.poll()
-    assert sizes == [len(first), 12, 16]
+    assert len(first) < sum(sizes) < len(first) + 100
     assert watcher.report.run["loss"].values[-1] == 0.99
+
+
+def rows(first, last):
+    return "".join(f"{step},{descent(step):.4f}\n" for step in range(first, last))
+
+
+@pytest.mark.parametrize(("header", "lines"), [("", printed), ("step,loss\n", rows)], ids=["console", "csv"])
+@pytest.mark.parametrize("how", ["rotated", "truncated", "a stray line"])
+def test_the_run_is_kept_through(how, header, lines, tmp_path):
+    (log := tmp_path / "train.log").write_text(header + lines(1, 100))
+    watcher = Watcher(str(log), Config(), None, Clock())
+    assert kinds(watcher) == ["progress"]
+    if how == "rotated":
+        log.rename(tmp_path / "train.log.1")
+    with log.open("w" if how == "truncated" else "a") as file:
+        watcher.poll()
+        file.write({"rotated": header, "truncated": "", "a stray line": "retrying\n"}[how] + lines(100, 150))
+    assert kinds(watcher) == ["progress"]
+    assert watcher.report.run["loss"].steps.tolist() == list(range(1, 150))
+
+
+def test_it_says_so_when_it_can_no_longer_read_the_log(tmp_path):
+    (log := tmp_path / "train.csv").write_text("step,loss\n" + rows(1, 100))
+    watcher = Watcher(str(log), Config(), None, clock := Clock())
+    watcher.poll()
+    log.write_text("step,loss\n" + rows(1, 100) + "100,1,2,3\n" + rows(101, 110))
+    assert not kinds(watcher)
+    clock.now += 10
+    assert ["line 101 has 4 cells" in update.text for update in watcher.poll()] == [True] and not kinds(
+        watcher
+    )
 
 
 def test_a_log_that_is_replaced_is_another_run(tmp_path):

@@ -105,8 +105,10 @@ def running_median(values: Floats, window: int) -> Floats:
     if window < 2:
         return values
     medians, stride = _window_medians(values, window)
-    places = np.clip(np.arange(len(values)) - (window - stride) // 2, 0, None) // stride
-    return medians[np.minimum(places, len(medians) - 1)]
+    times = np.full(len(medians), stride)
+    times[0] += (window - stride) // 2
+    times[-1] += len(values) - times.sum()
+    return np.repeat(medians, times)
 
 
 def trailing_median(values: Floats, window: int) -> Floats:

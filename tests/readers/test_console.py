@@ -180,8 +180,8 @@ def test_a_crash_belongs_in_the_story():
         "Tried 2 GiB\nChildFailedError:\n"
     )
     report = explain(with_bars(STEPS[:9]) + error)
-    assert "ran out of memory" in " ".join(report.story)
-    assert alarms(report) == {"run-ended-early"}
+    assert "There the job died." in report.story
+    assert alarms(report) == {"gpu-out-of-memory", "run-ended-early"}
     assert explain(error + with_bars()).run.crash is None
 
 

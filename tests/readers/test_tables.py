@@ -80,7 +80,7 @@ def test_however_it_was_saved_it_is_the_same_run(how):
     [
         ("step;loss\n1;1,234\n2;1,111\n", "line 2 has 1,234, and no other number"),
         ("step,loss\n1,0,5\n2,0,4\n", "line 2 has 3 cells"),
-        ("step,loss\n1,0.5\nTotal,0.5\n", "line 3 has 'Total' under step"),
+        ("step,loss\n1,0.5\nTotal,0.5\n2,0.4\n", "line 3 has 'Total' under step"),
         ("step;loss\n1;0.5\n2;0,4\n", "line 3 has '0,4' under loss"),
         ("step;loss\n1;0,5\n2;01.Mai\n", "line 3 has '01.Mai' under loss"),
         ("step,loss,loss\n1,2,3\n", "two columns named 'loss'"),
@@ -171,7 +171,7 @@ def test_verls_console():
         80,
         0.6,
     )
-    assert "learning_rate" not in report.run and report.verdict == "Went wrong: run-ended-early."
+    assert "learning_rate" not in report.run and report.verdict == "Went wrong: gpu-out-of-memory."
     assert explain(VERL.replace(" - actor/lr", " - critic/vf_loss:0.3 - actor/lr")).objective == "ppo"
 
 

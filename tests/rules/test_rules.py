@@ -13,7 +13,7 @@ def report_of(log):
 
 
 def test_every_rule_has_its_cases():
-    assert CASES.keys() == RULES.keys()
+    assert CASES.keys() == {name for name, rule in RULES.items() if not rule.is_crash}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,5 +1,7 @@
 """The `runlore` command: each subcommand parses, imports what it needs, calls it and prints."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -108,3 +110,6 @@ def main() -> None:
     """
     # The matrices here are tiny, and OpenBLAS's idle threads would burn more CPU than the analysis.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and parsed rows make few cycles, and looking for them takes a tenth of the time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -107,7 +108,7 @@ class Trend:
         """The present level as logged, from the rows since the onset."""
         return self.curve.level(max(self.latest.first, setback.onset), len(self.curve)).value
 
-    @property
+    @cached_property
     def setback(self) -> Setback:
         """However small; a rule says how large it must be."""
         best, end, heights = self.best, self.end, self.curve.heights

@@ -2,7 +2,7 @@
 
 import math
 import re
-from array import array
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,7 +40,8 @@ class Table:
     def having(self, names: Iterable[str]) -> Flags:
         found = np.zeros(self.rows, bool)
         for name in self.columns.keys() & names:
-            found[self.columns[name][0]] = True
+            places = self.columns[name][0]
+            found[slice(None) if len(places) == self.rows else places] = True
         return found
 
     def dense(self, name: str) -> Floats:
@@ -112,18 +113,49 @@ def table_of(rows: Sequence[Any], is_label: Callable[[str], bool] | None = None)
     return columns.table()
 
 
+@dataclass
+class _Growing:
+    """One column. It grows in place, since joining its pieces afterwards would take twice the memory."""
+
+    values: bytearray = field(default_factory=bytearray)
+    # Empty for as long as every row has had a value.
+    places: bytearray = field(default_factory=bytearray)
+    # Whether an array or a copy shares the bytes.
+    is_lent: bool = False
+
+    def append(self, places: Ints, values: Floats) -> None:
+        if self.is_lent:
+            self.values, self.places, self.is_lent = bytearray(self.values), bytearray(self.places), False
+        had = len(self.values) // 8
+        if self.places or (places[0], places[-1]) != (had, had + len(places) - 1):
+            self.places += b"" if self.places else np.arange(had, dtype=np.int64).tobytes()
+            self.places += places.astype(np.int64, copy=False).tobytes()
+        self.values += values.astype(float, copy=False).tobytes()
+
+    def lent(self) -> "_Growing":
+        self.is_lent = True
+        return replace(self)
+
+    def column(self, everywhere: Ints) -> Column:
+        values = np.frombuffer(self.lent().values)
+        if not self.places:
+            return everywhere if len(values) == len(everywhere) else everywhere[: len(values)], values
+        places, values = _in_order(np.frombuffer(self.places, np.int64), values)
+        return everywhere if len(places) == len(everywhere) else places, values
+
+
 class Columns:
     """Collects rows in batches, so that a long log never exists as a list of dicts."""
 
     def __init__(self, is_label: Callable[[str], bool] | None = None) -> None:
-        self._parts: dict[str, list[Column]] = defaultdict(list)
+        self._parts: dict[str, _Growing] = defaultdict(_Growing)
         self._is_label, self._words = is_label, defaultdict[str, dict[str, int]](dict)
         self._rows = self._values = 0
         self.has_strays = False
 
     def copy(self) -> "Columns":
         twin = Columns(self._is_label)
-        twin._parts.update({name: list(parts) for name, parts in self._parts.items()})
+        twin._parts.update({name: parts.lent() for name, parts in self._parts.items()})
         twin._words.update({name: dict(words) for name, words in self._words.items()})
         twin._rows, twin._values, twin.has_strays = self._rows, self._values, self.has_strays
         return twin
@@ -144,6 +176,16 @@ class Columns:
                 self._add_alike(shape, [rows[place] for place in places], np.array(places))
         self._advance(len(rows))
 
+    def add_flat(self, names: Sequence[str], cells: list[Any]) -> bool:
+        """The values of rows that all have these keys. False, and nothing added, unless all are numbers."""
+        if (table := _floats(cells)) is None:
+            return False
+        places = np.arange(self._rows, self._rows + len(cells) // len(names))
+        for index, name in enumerate(names):
+            self._append(name, places, table[index :: len(names)])
+        self._advance(len(places))
+        return True
+
     def add_table(self, table: Table) -> None:
         everywhere = np.arange(self._rows, self._rows + table.rows)
         for name, (places, values) in table.columns.items():
@@ -160,7 +202,7 @@ class Columns:
         labels = [name for name in names if self._is_label and self._is_label(name)]
         if not labels and (table := _floats(cells)) is not None:
             for index, name in enumerate(names):
-                self._append(name, places, table[index :: len(names)].copy())
+                self._append(name, places, table[index :: len(names)])
             return
         for index, name in enumerate(names):
             own = cells[index :: len(names)]
@@ -182,7 +224,8 @@ class Columns:
             self._append(key, places[list(kept)], np.array(numbers))
 
     def _append(self, name: str, places: Ints, values: Floats) -> None:
-        self._parts[name].append((places, values))
+        if len(places):
+            self._parts[name].append(places, values)
         self._values += len(values)
         check_metric_count(len(self._parts))
 
@@ -193,10 +236,7 @@ class Columns:
     def table(self) -> Table:
         """More rows can still be added afterwards."""
         everywhere = np.arange(self._rows)
-        for parts in self._parts.values():
-            places, values = _in_order(*(np.concatenate(side) for side in zip(*parts, strict=True)))
-            parts[:] = [(everywhere if len(places) == self._rows else places, values)]
-        columns = {name: parts[0] for name, parts in self._parts.items()}
+        columns = {name: parts.column(everywhere) for name, parts in self._parts.items()}
         return Table(self._rows, columns, {name: list(words) for name, words in self._words.items()})
 
 
@@ -209,8 +249,8 @@ def _in_order(places: Ints, values: Floats) -> Column:
 
 def _floats(cells: list[Any]) -> Floats | None:
     try:
-        return np.frombuffer(array("d", cells))
-    except (TypeError, OverflowError):
+        return np.frombuffer(struct.pack(f"{len(cells)}d", *cells))
+    except (struct.error, OverflowError):
         return None
 
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from io import BytesIO
 from math import isclose
 
+import numpy as np
+
 from runlore.engines import engine_named
 from runlore.errors import RunloreError
 from runlore.readers.arguments import joined, read_beside
@@ -143,7 +145,8 @@ def _tried(tree: Tree, paths: list[str]) -> list[list[Run]]:
 def _tell_of_one_run(run: Run, other: Run) -> bool:
     """Two runs with one seed open alike too, but are then saved in one format."""
     ours, theirs = (one.signal("reward", "loss").values for one in (run, other))
-    is_twin = run.source.format != other.source.format or run.source.engine == "mmengine"
+    is_copy = len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-6, equal_nan=True)
+    is_twin = run.source.format != other.source.format or run.source.engine == "mmengine" or is_copy
     if run.source.engine == other.source.engine == "stable-baselines3" and "step" not in other.logged_as:
         # Its monitor.csv holds the episodes whose means are in progress.csv.
         return "step" in run.logged_as

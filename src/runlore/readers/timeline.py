@@ -68,20 +68,20 @@ def kinds_of_rows(table: Table) -> tuple[Flags, Flags]:
 
 def _steps(table: Table, training: Flags) -> tuple[Ints, bool]:
     """Each row's step. Where training rows have none, or all the same, their number stands in."""
-    steps = np.full(table.rows, -1.0)
+    steps = np.full(table.rows, -1, np.int64)
     if "step" in table:
         places, values = table.columns["step"]
         if len(bad := values[~((values >= 0) & (values <= MAX_STEP))]):
             raise RunloreError(f"a row has step {bad[0]:g}, which is no step count")
-        steps[places] = values
+        steps[slice(None) if len(places) == table.rows else places] = values
     counted = training if training.any() else np.ones(table.rows, bool)
-    known = steps[counted]
+    known = steps if counted.all() else steps[counted]
     if not len(known) or (known.min() >= 0 and (len(known) < 3 or known.min() < known.max())):
         if steps.min(initial=0) < 0:
             steps = np.maximum(
                 steps[np.maximum.accumulate(np.where(steps >= 0, np.arange(table.rows), 0))], 0
             )
-        return steps.astype(np.int64), True
+        return steps, True
     return np.cumsum(counted), False
 
 
@@ -113,6 +113,8 @@ def _without_padding(table: Table) -> Table:
 def _final_timeline(steps: Ints, training: Flags) -> tuple[Flags, tuple[int, ...]]:
     """Which rows still stand after training went back to an earlier step, and the steps it went on from."""
     live = np.ones(len(steps), bool)
+    if not (steps[1:] < steps[:-1]).any():
+        return live, ()
     places = np.flatnonzero(training)
     trained = steps[places]
     rewinds = np.flatnonzero(trained[1:] < trained[:-1]) + 1

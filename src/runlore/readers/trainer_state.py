@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import IO, Any
 
@@ -17,7 +18,8 @@ from runlore.readers.salvage import salvage_history, salvage_state
 from runlore.readers.timeline import as_run
 from runlore.run import Run, Source, State
 
-_SLICE = 1 << 18
+_SLICE = 1 << 17
+_AS_LIST = bytes.maketrans(b"{}:", b"  ,")
 _HISTORY = re.compile(rb'"log_history"\s*:\s*\[')
 _BARE_HISTORY = re.compile(rb'\[(?=[\s|>]{0,200}\{[^{}]{0,20000}?"(?:step|[\w/ ]{0,20}[lL]oss)"\s*:)')
 _STATE_START = re.compile(
@@ -41,7 +43,7 @@ def stream_state(file: IO[bytes], path: str) -> Run | None:
     if not (_STATE_START.match(pending) and (history := _HISTORY.search(pending, 0, 1 << 16))):
         return None
     opening, pending, columns = pending[: history.end()], pending[history.end() :], Columns()
-    while (more := file.read(4 * _SLICE)) and len(pending) < 8 * _SLICE:
+    while (more := file.read(2 * _SLICE)) and len(pending) < 16 * _SLICE:
         pending += more
         pending = pending[_read_slices(pending, 0, columns) :]
     if more or not (rest := opening + pending).isascii():
@@ -156,17 +158,27 @@ def _state_start(data: bytes, history: int) -> int:
 def _read_slices(data: bytes, start: int, columns: Columns) -> int:
     """Parse the history a slice at a time, for as long as that works. Returns where it stopped."""
     reach = start + _SLICE
-    while (gap := _ROW_GAP.search(data, reach)) and reach - start < 2 * _SLICE:
+    while (gap := _ROW_GAP.search(data, reach)) and reach - start < 8 * _SLICE:
         try:
-            rows = jiter.from_json(b"[%b]" % data[start : gap.start(1)], cache_mode="keys")
+            _add_slice(b"".join((b"[", memoryview(data)[start : gap.start(1)], b"]")), columns)
         except ValueError:
             # The gap was inside a row, or the slice is damaged: try a later one, a few times.
-            reach = gap.end() + _SLICE // 8
+            reach = gap.end() + _SLICE
             continue
-        columns.add(rows)
         start = gap.end(1)
         reach = start + _SLICE
     return start
+
+
+def _add_slice(rows: bytes, columns: Columns) -> None:
+    """Most of the cost is in making dicts, so rows that are all alike are parsed as one flat list."""
+    with suppress(ValueError, TypeError):
+        names = list(jiter.from_json(rows[1 : rows.index(b"}") + 1]))
+        flat = jiter.from_json(rows.translate(_AS_LIST))
+        is_alike = names and not len(flat) % 2 and flat[::2] == names * (len(flat) // 2 // len(names))
+        if is_alike and columns.add_flat(names, flat[1::2]):
+            return
+    columns.add(jiter.from_json(rows, cache_mode="keys"))
 
 
 def state_from(fields: dict[str, Any]) -> State:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from runlore.series import NO_SERIES, Series
-from runlore.stats import Floats, Ints
+from runlore.stats import Floats, Ints, bin_means, bin_starts
 from runlore.words import number
 
 LABEL_WIDTH = 10
 # The bit of each dot of a Braille cell, by row and column.
 _DOTS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
 # Past this ratio a linear axis would show nothing but the first few rows.
+_MOST_POINTS = 50_000
 _LOG_SCALE_RATIO = 12
 
 
@@ -82,6 +83,10 @@ def plot(
 
 
 def _column_means(canvas: Canvas, series: Series, resolution: int) -> tuple[Ints, Floats]:
+    if len(series) > _MOST_POINTS:
+        series = Series(
+            series.steps[bin_starts(len(series), _MOST_POINTS)], bin_means(series.values, _MOST_POINTS)
+        )
     columns = canvas.columns(series.steps, resolution)
     counts = np.bincount(columns)
     filled = np.flatnonzero(counts)

@@ -135,8 +135,11 @@ def _is_json_lines(sample: str) -> bool:
 
 
 def _reader_of(sample: str) -> _Reader:
-    from runlore.readers.text.console import Console
     from runlore.readers.text.json_rows import JsonLines
     from runlore.readers.text.spreadsheet import spreadsheet_of
 
-    return JsonLines() if _is_json_lines(sample) else spreadsheet_of(sample) or Console()
+    if reader := JsonLines() if _is_json_lines(sample) else spreadsheet_of(sample):
+        return reader
+    from runlore.readers.text.console import Console
+
+    return Console()

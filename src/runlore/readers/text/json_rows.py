@@ -67,7 +67,6 @@ class JsonLines:
         return rows
 
     def runs(self, rest: str, source: Source) -> list[Run]:
-        self._columns.table()
         whole = JsonLines()
         vars(whole).update(vars(self), _columns=self._columns.copy(), _strays=list(self._strays))
         whole.feed(rest)
@@ -130,7 +129,7 @@ def _rows_in(document: Any, depth: int = 0) -> list[Any]:
         for value in document.values()
         if isinstance(value, list) and value and isinstance(value[0], dict)
     ]
-    if not columns:
+    if max(map(len, lists), default=0) >= max(map(len, columns.values()), default=0):
         inner = [document[name] for name in _WRAPPERS if name in document and depth < 2]
         return max(lists, key=len) if lists else _rows_in(inner[0], depth + 1) if inner else []
     lengths = {name: len(column) for name, column in columns.items() if isinstance(column, list)}
@@ -144,7 +143,7 @@ def _rows_in(document: Any, depth: int = 0) -> list[Any]:
         for index, value in enumerate(column) if isinstance(column, list) else column.items():
             rows.setdefault(str(index), {})[name] = value
     # Keras keeps a value for each epoch.
-    is_keras = "val_loss" in lengths and "loss" in lengths and not {"epoch", "step"} & columns.keys()
+    is_keras = {"loss", "val_loss"} <= columns.keys() and not {"epoch", "step"} & columns.keys()
     return [row | {"epoch": place} if is_keras else row for place, row in enumerate(rows.values(), 1)]
 
 

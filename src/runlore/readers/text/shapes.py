@@ -117,7 +117,10 @@ def _row(line: str) -> Shape:
         read_dict(braces[0][1:-1], reading)
     elif not (_ARGUMENTS.search(line) or len(_FLAG.findall(line)) > 1):
         read_pairs(line, reading)
-    slots = reading.slots
+    slots, is_boxed = reading.slots, line.startswith("|") and line.count("|") == 3
+    if is_boxed and STEP in slots and "timesteps" not in line:
+        # A box also counts its iterations and episodes.
+        slots = {}
     if not any(map(is_metric, slots)) and not (braces and "train_runtime" in slots):
         # Counters head the rows below them. Other numbers are kept only to say what a log holds.
         slots = slots if slots.keys() & {STEP, EPOCH} else {}
@@ -131,7 +134,7 @@ def _row(line: str) -> Shape:
         is_marked=reading.is_marked,
         has_means=reading.has_means,
         is_titled=is_titled,
-        is_boxed=line.startswith("|") and line.count("|") == 3,
+        is_boxed=is_boxed,
         split=reading.split * bool(slots),
         text=text,
     )
@@ -162,14 +165,21 @@ def _cells(line: str) -> tuple[str, ...]:
 @lru_cache(maxsize=1024)
 def fits(header: tuple[str, ...], cells: tuple[str, ...]) -> bool:
     """Tables can take turns, as Ultralytics' do. A count such as 3/40 stands only under a counter."""
+    if _has_index(header, cells):
+        return True
     is_count = bool(_CELL.fullmatch(cells[0])) if is_counter(header[0]) else "/" not in cells[0]
     return len(header) == len(cells) and is_count
+
+
+def _has_index(header: tuple[str, ...], cells: tuple[str, ...]) -> bool:
+    """pandas prints each row's number under no name."""
+    return len(cells) == len(header) + 1 and all(re.fullmatch(f"-?{ANY_MARK}", cell) for cell in cells)
 
 
 def under(header: Shape, cells: Shape) -> Shape:
     """A line of bare values, with the names that its table's header gives them."""
     slots, is_after_evaluation = dict[str, Slot](), False
-    for name, cell in zip(header.header, cells.cells, strict=True):
+    for name, cell in zip(header.header, cells.cells[-len(header.header) :], strict=True):
         is_evaluation = is_held_out(name) and direction_of(name) < 0
         # Beside a validation loss, the Trainer and fastai show the other scores without a prefix.
         is_score = is_after_evaluation or plain(name) in ("wer", "cer")

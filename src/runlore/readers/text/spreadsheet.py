@@ -161,7 +161,6 @@ class Spreadsheet:
         self._last = rows[-1]
 
     def runs(self, rest: str, source: Source) -> list[Run]:
-        self._columns.table()
         whole = copy.copy(self)
         whole._columns, whole._repairs = self._columns.copy(), list(self._repairs)
         before, _, last = (self._open + rest).rstrip("\0").rpartition("\n")

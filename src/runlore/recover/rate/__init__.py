@@ -61,7 +61,7 @@ def recover_rates(run: Run, from_start: bool) -> RateHistory:
     if not readings:
         return RateHistory()
     rates = readings[0]
-    if len(rates) > 1 and not np.diff(rates.values).any():
+    if len(rates) > 1 and not np.ptp(rates.values):
         recipe = settings.from_constant(rates, run, from_start)
         fit = Fit(Schedule("constant", float(rates.values[0])), 0, (), 0, 0)
         return RateHistory(recipe, fit if "lr_scheduler_type" in recipe else None)

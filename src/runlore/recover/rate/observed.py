@@ -86,7 +86,7 @@ class Observed:
     @cached_property
     def changes(self) -> Flags:
         """Rows whose value is new and above zero."""
-        new: Flags = np.diff(self.values, prepend=np.nan) != 0
+        new: Flags = np.append(True, self.values[1:] != self.values[:-1])[: len(self)]
         return new & (self.values > 0)
 
     @cached_property
@@ -118,7 +118,11 @@ class Observed:
 def observe(run: Run) -> Iterator[Observed]:
     """The rates at full precision and then, if they look rounded, at the precision they seem to have."""
     series = run.signal("learning_rate").finite
-    usable = (series.values >= 0) & (series.values < _LARGEST_RATE) & (np.diff(series.steps, prepend=-1) > 0)
+    usable = (
+        (series.values >= 0)
+        & (series.values < _LARGEST_RATE)
+        & np.append(True, series.steps[1:] > series.steps[:-1])[: len(series)]
+    )
     series = series if usable.all() else series[usable]
     if not len(series) or not series.values.max() > 1e-30:
         return

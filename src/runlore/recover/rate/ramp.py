@@ -24,9 +24,10 @@ class Ramp:
 
 
 def find_ramp(rates: Observed) -> Ramp | None:
+    if rates.last_top < len(rates) - 1:
+        return None
     rates = rates.without_repeats()
-    rising = rates[rates.changes]
-    if len(rising) < 2 or rates.last_top < len(rates) - 1:
+    if len(rising := rates[rates.changes]) < 2:
         return None
     if rates.rounded and (ramp := _without_skips(rates)):
         return ramp

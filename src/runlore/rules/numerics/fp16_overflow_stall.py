@@ -114,7 +114,7 @@ def _stalled_rows(facts: Facts, series: Signal, loss: Floats) -> Flags:
     if series.role == "grad_norm":
         return survived
     rate = series.values
-    still, unstarted = np.diff(rate, prepend=rate[0]) == 0, (rate != 0).cumsum() == 0
+    still, unstarted = np.append(True, rate[1:] == rate[:-1]), np.logical_and.accumulate(rate == 0)
     # A rate printed with too few decimals reads 0 in a run that learns.
     unstarted &= not (
         unstarted.any() and outcomes.improves(facts, facts.loss, 0, series.steps[unstarted][-1])

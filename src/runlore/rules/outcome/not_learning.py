@@ -158,6 +158,8 @@ def _stall(facts: Facts) -> str | None:
     rest = facts.loss.between(int(facts.loss.steps[len(facts.loss) // 4]))
     if len(rest) < 9 or facts.loss.values[0] < 9 or facts.objective != "supervised":
         return None
+    if not 5 < mean(tail(rest.values, 0.1)) < 9:
+        return None
     trend = facts.trend(facts.loss.only(rest))
     if not (6 < trend.end.value < 8 and trend.is_flat(0.005) and trend.change < 0.02):
         return None

@@ -6,8 +6,6 @@ from runlore.series import Series
 from runlore.stats import final_stretch
 from runlore.words import count, number, percent
 
-_REBOUNDING = ("cosine", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "WarmupCosineLR")
-
 
 @rule(
     EVERY_OBJECTIVE,
@@ -80,7 +78,7 @@ def _decay_end(facts: Facts, rate: Series) -> tuple[int, bool] | None:
     """The step at which the rate bottoms out, and whether it climbs back from there."""
     schedule, curve = facts.rates.schedule, facts.rates.curve
     if schedule:
-        rebounds = schedule.kind in _REBOUNDING
+        rebounds = schedule.rebounds
         has_floor = not rebounds and schedule.lowest > 0.01 * schedule.peak
         if schedule.kind in ENDLESS_KINDS or has_floor or len(rate.between(facts.warmup_end + 1)) < 4:
             return None
