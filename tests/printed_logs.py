@@ -25,6 +25,9 @@ LOOPS = {
     "commas": each("Epoch {e}/10, Loss: {l}, Val Loss: {v}, Val Acc: {p:.2f}%"),
     "equals": each("step={s} loss={l} dev_loss={v}"),
     "spaces": each("| epoch {e:3} | step {s} | lr 0.001 | loss {l} | valid loss {v} | ppl 3.2"),
+    "the trainer's keys": each(
+        "Epoch {e} | Step {s} | Training Loss: {l} | eval_loss: {v} | learning_rate: 0.01"
+    ),
     "camel case": each("epoch:{e} trainLoss:{l} valLoss:{v}"),
     "a split that holds": each(
         "epoch {e} train accuracy = {p:.1f}% loss = {l} eval accuracy = {p:.0f}% loss = {v}"

@@ -35,9 +35,11 @@ def gain(facts: Facts, signal: Signal) -> float:
 
 def evidence_of_learning(facts: Facts) -> Signal | None:
     """The highest signal that shows it."""
+    # A few lines from mid-run drift by chance, and say nothing of what came before.
+    least = 1 if facts.from_start or len(facts.main) >= 20 else 4
     training = [facts.main, *[facts.run.signal("accuracy")] * (not facts.is_reinforcement)]
     for signal in (facts.score, *facts.eval_losses, *training) if not useless_level(facts) else ():
-        if gain(facts, signal) > (_LEAST_HELD_OUT_GAIN if signal.is_held_out else _LEAST_GAIN):
+        if gain(facts, signal) > least * (_LEAST_HELD_OUT_GAIN if signal.is_held_out else _LEAST_GAIN):
             return signal
     return None
 
@@ -214,16 +216,41 @@ def guessed_classes(facts: Facts) -> int | None:
     """
     values = facts.loss.values
     level, is_language = mean(values), facts.engine.name in ("nanogpt", "megatron", "torchtitan", "fairseq")
-    if len(values) < 4 or not 0.6 < level < 13 or np.abs(values / level - 1).max() > 0.012:
+    if len(values) < 3 or not 0.6 < level < 13:
         return None
-    usual = (2, *(3, 4, 5, 10, 100, 1000) * (not is_language and not facts.run.is_trainers))
-    near = [k for k in usual if abs(level / math.log(k) - 1) < 0.004]
-    exact = [
+
+    def is_near(classes: int, on_average: float, each: float) -> bool:
+        shares = values / math.log(classes) - 1
+        return bool(abs(shares.mean()) < on_average and np.abs(shares).max() < each)
+
+    usual = (3, 4, 5, 10, 100, 1000) * (not is_language and not facts.run.is_trainers)
+    exact = [k for k in (*range(2, 21), *usual, *(2**n for n in range(5, 19))) if is_near(k, 3e-4, 4e-4)]
+    near = [k for k in (2, *usual) if len(values) > 3 and is_near(k, 0.004, 0.012)]
+    # A batch's loss scatters about that of a guess, which most often is between two classes or among ten.
+    noisy = [
         k
-        for k in (*range(2, 21), *(2**n for n in range(5, 19)))
-        if np.abs(values / math.log(k) - 1).max() < 3e-4
+        for k, off in ((2, 0.015), (10, 0.005))
+        if len(values) > 5 and k in (2, *usual) and is_near(k, off, 4 * off)
     ]
-    return next(iter([*exact, *near]), None)
+    return next(iter([*exact, *near, *noisy]), None)
+
+
+def answers_alike(facts: Facts) -> Signal | None:
+    """An accuracy that never changes, beside the loss of always giving the commonest answer."""
+    ours, theirs = (accuracy(facts, of_training=side) for side in (True, False))
+    still = theirs or ours
+    if (
+        not ours
+        or not still
+        or len(still) < 4
+        or np.ptp(still.values[1:])
+        or improves(facts, ours, ours.steps[1:2].sum())
+    ):
+        return None
+    share, loss = float(still.values[-1]), mean(tail(facts.loss.values, 0.5))
+    if not 0.05 < share < 0.97 or abs(mean(tail(ours.values, 0.5)) - share) > 0.1:
+        return None
+    return None if loss < -0.85 * (share * math.log(share) + (1 - share) * math.log(1 - share)) else still
 
 
 def at_chance(facts: Facts) -> bool:

@@ -152,6 +152,8 @@ def _measure(key: str) -> str:
     found = [word for word in own if word in _DIRECTIONS and (word != "per" or word == own[-1])]
     # The reward of one side of a pair, or of one function, has no better direction.
     found = [word for word in found if word != "reward" or _core(key) == ["reward"]]
+    # `dice_loss` is a loss.
+    found = ["loss"] * (own[-1:] == ("loss",)) + found
     return next((word for word in found if word not in _WEAK), found[0] if found else "")
 
 
@@ -176,6 +178,8 @@ def role_of(key: str) -> tuple[Role, int] | None:
             return role, 10 * (len(own) > len(core)) + ("epoch" in own)
         if measure in ACCURACIES and len(core) <= 3 and {*core} <= {*ACCURACIES, *_KINDS_OF_ACCURACY}:
             return "accuracy", 50
+        if measure in ACCURACIES and TRAINING_WORDS & {*own}:
+            return "accuracy", 60
         if len(core) == 2 and core[0] == "lr":
             return "learning_rate", 50
         return ("loss", 100) if measure == "loss" else None

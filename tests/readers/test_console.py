@@ -264,7 +264,8 @@ def rows_of(**columns):
         (rows_of(loss=[1.2, 0.9, 7.5, 7.6]), "divergence"),
         (rows_of(eval_loss=[1.1, 1.0, 1.15, 1.4, 1.7]), "overfitting"),
         (rows_of(loss=[0.0] * 2, grad_norm=[1.41421] * 2), "deepspeed-frozen-grad-norm"),
-        (rows_of(loss=[11.9312] * 3, grad_norm=[0.0] * 3), "uniform-output"),
+        (rows_of(loss=[11.9312] * 3, grad_norm=[0.001] * 3), "uniform-output"),
+        (rows_of(loss=[3.1, 3.3, 3.2], grad_norm=[0.0] * 3), "zero-gradient"),
         (rows_of(loss=[2.1] * 4, learning_rate=[0.0] * 4, epoch=[0.1, 0.2, 0.3, 0.4]), "fp16-overflow-stall"),
         (
             rows_of(loss=[1, 0.9, 0.8, 0.8, 0.81, 0.8], learning_rate=[2e-6, 1e-6, 0, 0, 0, 0]),

@@ -45,6 +45,8 @@ SAVED = {
         for orient in ("columns", "records", "split", "index", "table")
     },
     "a history": json.dumps({"loss": LOSS, "val_loss": HELD_OUT}, indent=2),
+    "a history in a fence": f"```json\n{json.dumps({'loss': LOSS, 'val_loss': HELD_OUT})[:-1]},}}\n```\n",
+    "full-width digits": csv().replace("1.6", "\uff11\uff0e\uff16"),
     "a printed history": str({"loss": LOSS, "val_loss": HELD_OUT}),
     "a history by split": json.dumps({"train": {"loss": LOSS}, "val": {"loss": HELD_OUT}}),
     "rows by split": "".join(
@@ -158,3 +160,13 @@ def test_a_page_is_written_of_any_log_or_crash(tmp_path):
             main, ["report", str(tmp_path / "job.log"), "-o", str(tmp_path / "a.html")]
         )
         assert result.exit_code == 0 and explain(log).verdict in (tmp_path / "a.html").read_text()
+
+
+def test_an_engines_header_in_another_case_and_a_part_that_is_missing():
+    header, first, rest = ENGINES["ultralytics"][0].split("\n", 2)
+    clean, run = (
+        load(ENGINES["ultralytics"][0]),
+        load(f"{header.upper()}\n{first.replace(',  0,', ',,', 1)}\n{rest}"),
+    )
+    assert run.roles.keys() == clean.roles.keys()
+    assert run["loss"].values.tolist() == clean["loss"].values[1:].tolist()

@@ -13,7 +13,7 @@ class Engine:
     # How a sentence names it.
     title: str = ""
     # Sought in a text with a line for each key, `line TEXT` for each kind of printed row, and `file NAME`.
-    # All of a tuple must be found.
+    # All of a tuple must be found. Letter case does not count.
     signs: Sequence[str | tuple[str, ...]] = ()
     # Its folder in a traceback, for a log without such lines.
     package: str = ""
@@ -30,8 +30,8 @@ class Engine:
     ends: str = ""
     # The keys to add up where it logs no total loss.
     parts: str = ""
-    # A loss that stands for "none on this rank".
-    blank_loss: float | None = None
+    # A negative loss stands for "none on this rank".
+    blanks_losses: bool = False
     # Each line gives the mean of its epoch so far, so only the last one is a row.
     running_means: bool = False
     # The step of an evaluation counts something else, such as batches or epochs.
@@ -43,6 +43,9 @@ class Engine:
 
     def shows_in(self, evidence: str) -> bool:
         return any(
-            all(re.search(part, evidence, re.M) for part in ((sign,) if isinstance(sign, str) else sign))
+            all(
+                re.search(part, evidence, re.M | re.I)
+                for part in ((sign,) if isinstance(sign, str) else sign)
+            )
             for sign in self.signs
         )

@@ -8,7 +8,7 @@ KERAS = Engine(
     signs=[
         r"#(?:s|ms|us|\u00b5s)/(?:step|sample|epoch) +-? ?\w+: ",
         r"(?:#/# \[[=>.]+\]|^line (?:#/#)?) ?- (?:ETA: \S+|#s) - \w+: ",
-        (r"^loss$", r"^val_loss$", r"\A(?![\s\S]*^(?:step|iter\w*|line .*)$)"),
+        (r"^(?-i:loss)$", r"^(?-i:val_loss)$", r"\A(?![\s\S]*^(?:step|iter\w*|line .*)$)"),
     ],
     package="keras/",
     settings={

@@ -6,7 +6,7 @@ LIGHTNING = Engine(
     "lightning",
     "Lightning",
     signs=[
-        r"^(?:v_num|hp_metric|trainer/global_step|lr-[A-Z]\w+(?:/pg\d+)?)$",
+        r"^(?:v_num|hp_metric|trainer/global_step|lr-(?-i:[A-Z])\w+(?:/pg\d+)?)$",
         r"^\w+[_/]loss_(?:step|epoch)$",
         (r"^epoch$", r"^step$", r"^file metrics\.csv$"),
     ],

@@ -38,8 +38,6 @@ PLAIN = Engine(
         " ?(?:\u51c6\u786e\u7387|\u6b63\u786e\u7387)": " accuracy",
         "\u5b66\u4e60\u7387": " lr",
         "\u7b2c ?(#) ?(?:\u8f6e|\u4e2a?epoch)": r" epoch \1, ",
-        "\uff1a": ": ",
-        "\uff0c": ", ",
     },
     ends=r"(?i:\b(?:early stop(?:ping|ped)?(?: triggered| at\b|[.!]*$)|end of training|finished training"
     r"|training (?:is )?(?:complete|finished)))",

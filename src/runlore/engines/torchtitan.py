@@ -21,5 +21,5 @@ TORCHTITAN = Engine(
     },
     planned_steps=r"total steps (\d+)",
     ends=r"Training completed",
-    blank_loss=-1,
+    blanks_losses=True,
 )

@@ -5,7 +5,7 @@ from runlore.engines.engine import Engine
 ULTRALYTICS = Engine(
     "ultralytics",
     "Ultralytics",
-    signs=[r"^(?:train/box_(?:loss|om)|metrics/(?:mAP|accuracy_top1).*|GPU_mem|gpu_mem)$"],
+    signs=[r"^(?:train/box[_ ](?:loss|om)|metrics/(?:mAP|accuracy_top1).*|GPU_mem)$"],
     package="ultralytics/",
     roles={
         "total": "loss",
@@ -14,7 +14,7 @@ ULTRALYTICS = Engine(
         # The bias group warms down from 0.1. It is the first or the last, by release.
         **dict.fromkeys(["lr/pg1", "x/lr1"], "learning_rate"),
         # It jumps with the size of the images.
-        **dict.fromkeys(["GPU_mem", "gpu_mem"], "none"),
+        "GPU_mem": "none",
     },
     settings={
         "learning_rate": "`lr0` (with a named `optimizer`: `auto` ignores it)",

@@ -1,6 +1,7 @@
 """The bytes of a file or a stream, unpacked and within their limits."""
 
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from typing import IO
@@ -11,6 +12,7 @@ from runlore.readers.limits import MAX_BYTES, MAX_DECOMPRESSED_BYTES, mebibytes
 _CHUNK = 1 << 22
 GZIP = b"\x1f\x8b"
 _TYPOGRAPHY = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u00a0": " ", "\u2212": "-"}
+_FULL_WIDTH = re.compile("[\uff01-\uff5e]+")
 _CURLY_KEY = re.compile("[\u201d\u2019] ?:")
 
 
@@ -63,4 +65,4 @@ def straightened(text: str, repairs: dict[str, None]) -> str:
     for fancy, plain in _TYPOGRAPHY.items():
         if is_curly or plain not in "'\"":
             text = text.replace(fancy, plain)
-    return text
+    return _FULL_WIDTH.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)

@@ -108,7 +108,9 @@ def is_telling(name: str) -> bool:
 
 def usual_names(names: Collection[str], engine: Engine = PLAIN) -> dict[str, str]:
     """A new name for each of a log's names that is worth keeping."""
-    renamed = _with_roles({name: plain(name) for name in names}, engine.roles)
+    logged = {folded(name): name for name in names}
+    roles = {logged[folded(key)]: role for key, role in engine.roles.items() if folded(key) in logged}
+    renamed = _with_roles({name: plain(name) for name in names}, roles)
     present = set(renamed.values())
     spellings = {usual: [*SPELLINGS.get(usual, ()), *others] for usual, others in _OTHER_SPELLINGS.items()}
     spellings["learning_rate"] = [
@@ -164,11 +166,16 @@ def _name_for(key: str, role: str) -> str:
     return name if direction_of(name) and (role_of(name) or [None])[0] == "score" else ANY_SCORE
 
 
+def folded(name: str) -> str:
+    """The same for a name in any letter case, and with spaces for its underscores."""
+    return re.sub(r"\s+", "_", name.strip().lower())
+
+
 def plain(name: str) -> str:
-    name = name.strip()
-    folded = re.sub(r"\s+", "_", name.lower())
+    name = name.strip().removesuffix("#").rstrip()
     # A header in capitals was typed or styled so; a capital inside a name is the name's own.
-    if name.isupper() or name.istitle() or name == name.capitalize() or " " in name or folded in _FOLDED:
-        name = folded if "gib)" not in folded else name
+    is_styled = name.isupper() or name.istitle() or name == name.capitalize() or " " in name
+    if (is_styled or folded(name) in _FOLDED) and "gib)" not in folded(name):
+        name = folded(name)
     prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), None)
     return _PREFIXES[prefix] + name.removeprefix(prefix) if prefix else name

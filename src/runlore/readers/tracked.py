@@ -14,11 +14,11 @@ from runlore.readers.arguments import given_by
 from runlore.readers.clocks import TOTAL_EPOCHS, TOTAL_STEPS, clocked, epochs_done, leading_rows
 from runlore.readers.columns import Table, stacked, table_of
 from runlore.readers.limits import MAX_STEP, check_metric_count, check_run_count
-from runlore.readers.names import RUN_LABELS, SPLIT_LABELS, is_label, is_telling, usual_names
+from runlore.readers.names import RUN_LABELS, SPLIT_LABELS, folded, is_label, is_telling, usual_names
 from runlore.readers.timeline import as_run, row_kind
 from runlore.readers.trainer_state import state_from
 from runlore.readers.trees import name_of
-from runlore.roles import HELD_OUT_WORDS, TRAINING_ROLES, direction_of, is_held_out, role_of
+from runlore.roles import HELD_OUT_WORDS, TRAINING_ROLES, assign, direction_of, is_held_out, role_of, words
 from runlore.run import Run, Source, State, numbered
 from runlore.stats import Floats
 from runlore.words import listing, shorten
@@ -28,6 +28,7 @@ Row = dict[str, Any]
 # These come with every kind of row.
 _COMPANIONS = ("epoch", "num_input_tokens_seen", "train_tokens_per_second")
 _INTERVALS = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps")
+_RIVALS = {"d", "g", "dis", "disc", "discriminator", "gen", "generator", "adv", "gan", "critic", "actor", "q"}
 # In console output, the line that a row was printed on.
 LINE = "#line"
 
@@ -80,6 +81,7 @@ def rows_of(points: Iterable[Point], started: float | None = None) -> list[Row]:
     return rows
 
 
+@np.errstate(all="ignore")
 def as_runs(recordings: Iterable[Recording], source: Source) -> list[Run]:
     """None, if they hold no key that has a role."""
     recordings = list(recordings)
@@ -104,12 +106,13 @@ def without_roles(keys: Iterable[str]) -> RunloreError:
 
 def standardised(table: Table, engine: Engine) -> Table:
     """With the usual names, and with the total of a loss that is logged in parts."""
-    parts = [name for name in table.columns if engine.parts and re.fullmatch(engine.parts, name)]
+    parts = [name for name in table.columns if engine.parts and re.fullmatch(engine.parts, folded(name))]
     logged, table = table, table.renamed(usual_names(table.columns, engine))
+    parts = parts or _terms_of_one_loss(table, engine)
     for total in ("loss", "eval_loss"):
         own = [name for name in parts if is_held_out(name) == is_held_out(total)]
         if own and total not in table:
-            places = np.flatnonzero(logged.having(own))
+            places = np.flatnonzero(np.all([logged.having([name]) for name in own], axis=0))
             column = (places, np.sum([logged.dense(name)[places] for name in own], axis=0))
             columns, logged_as = {**table.columns, total: column}, {**table.logged_as, total: " + ".join(own)}
             table = replace(table, columns=columns, logged_as=logged_as)
@@ -121,6 +124,19 @@ def standardised(table: Table, engine: Engine) -> Table:
     ):
         return table.without("learning_rate")
     return table
+
+
+def _terms_of_one_loss(table: Table, engine: Engine) -> list[str]:
+    """Terms that are logged together and without a total, unless they pull against each other."""
+    terms = [name for name in table.columns if "loss" in words(name) and role_of(name)]
+    training = [table.columns[name][0] for name in terms if not is_held_out(name)]
+    is_rival = any(_RIVALS.intersection(words(name)) for name in terms)
+    if engine is TRANSFORMERS or is_rival or {"loss", "reward"} & assign(tuple(table.columns)).keys():
+        return []
+    are_together = all(np.array_equal(places, training[0]) for places in training)
+    is_evaluated = sum(map(is_held_out, terms)) == len(training)
+    kept = [name for name in terms if is_evaluated or not is_held_out(name)]
+    return [table.logged_as.get(name, name) for name in kept] if len(training) > 1 and are_together else []
 
 
 def _separated(recording: Recording) -> Iterator[Recording]:
@@ -139,14 +155,14 @@ def _separated(recording: Recording) -> Iterator[Recording]:
 
 
 def _with_evaluations(table: Table, label: str) -> Table:
-    words = [word.strip().lower() for word in table.words[label]]
-    held_out = [code for code, word in enumerate(words) if word in HELD_OUT_WORDS]
+    splits = [word.strip().lower() for word in table.words[label]]
+    held_out = [code for code, word in enumerate(splits) if word in HELD_OUT_WORDS]
     # A column with one value describes the data, and parts no rows.
-    if len(words) < 2 or not held_out:
+    if len(splits) < 2 or not held_out:
         return table
     columns, codes = dict(table.columns), table.dense(label)
     for code in held_out:
-        prefix = "test_" if words[code].startswith("test") and len(held_out) > 1 else "eval_"
+        prefix = "test_" if splits[code].startswith("test") and len(held_out) > 1 else "eval_"
         for name, (places, values) in list(columns.items()):
             if (direction_of(name) or role_of(name)) and not is_held_out(name) and name not in table.words:
                 own = codes[places] == code

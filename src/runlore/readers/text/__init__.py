@@ -8,6 +8,8 @@ import json
 import re
 from typing import Protocol
 
+import numpy as np
+
 from runlore.errors import RunloreError
 from runlore.readers.decode import straightened
 from runlore.readers.limits import MAX_DOCUMENT_BYTES, mebibytes
@@ -19,6 +21,7 @@ CHUNK = 1 << 18
 # A log is first held whole, and tried as each format. Past this size, its opening decides.
 _SAMPLE = 1 << 20
 _LONGEST_LINE = 1 << 22
+_REMARKS = re.compile(r"\A(?:\s{0,200}(?:#|//|```).*\n){1,20}")
 _KEY = re.compile(r'"([^"\\]{1,100})"\s*:')
 
 
@@ -74,6 +77,7 @@ class TextLog:
                 "save its rows as JSON lines or CSV"
             )
 
+    @np.errstate(all="ignore")
     def runs(self) -> list[Run]:
         """Every run in what has been fed so far."""
         text, source = "".join(self._held), Source(self._path, "", tuple(self._repairs))
@@ -92,10 +96,10 @@ class TextLog:
         is_state = _is_state(text)
         if is_state and re.match(r"\s*\{\s*\n", text):
             return [read_state(text.encode(), self._path, list(source.repairs))]
-        if _opens_json(text) and not is_state:
+        if _opens_json(bare := _REMARKS.sub("", text, count=1)) and not is_state:
             from runlore.readers.text.json_rows import read_document
 
-            if runs := read_document(text, source):
+            if runs := read_document(bare, source):
                 return runs
         if is_state and not _is_json_lines(text):
             return [read_state(text.encode(), self._path, list(source.repairs))]

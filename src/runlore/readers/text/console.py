@@ -61,7 +61,7 @@ def _plain_text(text: str, repairs: list[str]) -> str:
     text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
     if "\0" in text:
         # The line that the zeros cut is dropped.
-        *cut, last = re.split("\0+", text)
+        *cut, last = re.split("\0+", re.sub("\0(?<!\0\0)(?!\0)", "", text))
         text = "".join(piece[: piece.rfind("\n") + 1] for piece in cut) + last
         repairs += ["zero-filled"] * ("zero-filled" not in repairs)
     return re.sub("\b+", "\n", text) if "\b" in text else text

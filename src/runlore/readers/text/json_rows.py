@@ -90,12 +90,20 @@ def read_document(text: str, source: Source) -> list[Run]:
 
     It may be spelt as Python prints it.
     """
-    for spelt in (text, text.replace("'", '"').replace("nan", "NaN").replace("inf,", "Infinity,")):
-        with suppress(ValueError):
-            return runs_in(jiter.from_json(spelt.encode(), cache_mode="keys"), source)
-        if not re.match(r"\s*\{'[^']{1,100}': \[", text):
-            break
-    return []
+    text = text.rstrip().removesuffix("```")
+    if re.match(r"\s*\{'", text):
+        text = text.replace("'", '"').replace("nan", "NaN").replace("inf,", "Infinity,")
+    document = _loaded(text)
+    return [] if document is None else runs_in(document, source)
+
+
+def _loaded(text: str) -> Any:
+    """None if it is no JSON, even without the commas that an editor leaves before a closing bracket."""
+    with suppress(ValueError):
+        return jiter.from_json(text.encode(), cache_mode="keys")
+    with suppress(ValueError):
+        return jiter.from_json(re.sub(r",(\s{0,200}[}\]])", r"\1", text).encode())
+    return None
 
 
 def runs_in(document: Any, source: Source) -> list[Run]:
@@ -165,11 +173,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _parsed(line: str) -> Row | None:
-    try:
-        fields = jiter.from_json(line.encode(), cache_mode="keys")
-    except ValueError:
-        return None
-    return fields if isinstance(fields, dict) else None
+    return fields if line.startswith("{") and isinstance(fields := _loaded(line), dict) else None
 
 
 def _row(fields: Row) -> Row:

@@ -64,7 +64,8 @@ def annotated(runs: list[tuple[Run, list[Stretch]]], prose: Prose) -> list[Run]:
         engine = engine_named(run.source.engine)
         ending = prose.text(int(stretch.rows[-3:][0]), stretch.end) if len(stretch.rows) else aftermath
         ends = "|".join(filter(None, [PLAIN.ends, engine.ends]))
-        has_ended = not run.is_trainers and re.search(ends, ending, re.M) is not None
+        ending = ending.partition(crash.line[:30])[0] if crash and crash.line else ending
+        has_ended = bool(run.metrics) and not run.is_trainers and re.search(ends, ending, re.M) is not None
         finished.append(
             replace(
                 with_plan(run, engine, prose.text(0, stretch.end)),

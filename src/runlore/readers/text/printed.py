@@ -46,8 +46,8 @@ def printed_table(blocks: list[Block], engine: Engine) -> Table | None:
     table = joined([_counted(block, leader) for block in chosen])
     keys = {name: b.logged_as.get(name, name) for b in chosen[::-1] for name in b.values}
     table = replace(table, logged_as={name: key for name, key in keys.items() if name != key})
-    if engine.blank_loss is not None and (blank := table.dense("loss") == engine.blank_loss).any():
-        table = table.where(~blank) if not blank.all() else table.without("loss")
+    if engine.blanks_losses and (blank := (table.dense("loss") < 0) | (table.dense("eval_loss") < 0)).any():
+        table = table.where(~blank) if not blank.all() else table.without("loss", "eval_loss")
     table = _with_headings(_of_the_run(table), named)
     table = _each_row_once(
         _with_epochs(_of_training_passes(table)), engine, any(DONE in b.values for b in leader)
@@ -57,11 +57,23 @@ def printed_table(blocks: list[Block], engine: Engine) -> Table | None:
 
 def _named(block: Block, engine: Engine) -> Block:
     everywhere = np.arange(len(block))
+    if not any(map(is_loss_term, block.values)) and not engine.roles.keys() & block.values.keys():
+        # On a line without the training loss, these come from an evaluation.
+        block = replace(
+            block, values={"val " * _is_task_score(key) + key: own for key, own in block.values.items()}
+        )
     table = standardised(
         Table(len(block), {key: (everywhere, own) for key, own in block.values.items()}), engine
     )
     return replace(
         block, values={name: own for name, (_, own) in table.columns.items()}, logged_as=table.logged_as
+    )
+
+
+def _is_task_score(key: str) -> bool:
+    own = {*words(key)}
+    return bool(own & {"map", "miou", "bleu", "wer", "cer"}) and not (
+        is_held_out(key) or own & TRAINING_WORDS
     )
 
 
@@ -122,7 +134,14 @@ def _leader(blocks: list[Block]) -> _Family | None:
         and any(map(is_held_out, block.values))
         and any(TRAINING_WORDS & {*words(key)} for key in block.values)
     ]
-    return [max(paired, key=len)] if paired else None
+    # And whatever a step's line holds, it must not be NaN.
+    broken = [
+        block
+        for block in blocks
+        if block.values.keys() & {STEP, EPOCH}
+        and any(np.isnan(own[-1]) for k, own in block.values.items() if k not in _COUNTERS)
+    ]
+    return [max(paired or broken, key=len)] if paired or broken else None
 
 
 def _with_bare_splits(block: Block, leader: _Family) -> Block:

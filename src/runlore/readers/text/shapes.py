@@ -117,7 +117,7 @@ def _row(line: str) -> Shape:
         read_dict(braces[0][1:-1], reading)
     elif not (_ARGUMENTS.search(line) or len(_FLAG.findall(line)) > 1):
         read_pairs(line, reading)
-    slots, is_boxed = reading.slots, line.startswith("|") and line.count("|") == 3
+    slots, is_boxed = reading.slots, line[:1] == line[-1:] == "|" and line.count("|") == 3
     if is_boxed and STEP in slots and "timesteps" not in line:
         # A box also counts its iterations and episodes.
         slots = {}

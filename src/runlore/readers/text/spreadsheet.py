@@ -19,6 +19,7 @@ from runlore.readers.names import KEY_LABELS, is_counter, is_label, is_telling, 
 from runlore.readers.text.cells import EMPTY, column_of, decimal_mark, number_in
 from runlore.readers.text.layouts import CHARTED, is_one_curve, one_curve, recordings_of
 from runlore.readers.tracked import as_runs, without_roles
+from runlore.roles import TRAINING_ROLES, role_of
 from runlore.run import Run, Source
 from runlore.words import shorten
 
@@ -111,7 +112,11 @@ class Spreadsheet:
         """Without empty lines, repeated headers, stray remarks and a footer."""
         rows: list[Line] = []
         for number, cells in lines:
-            if not _is_filled(cells) or [cell.strip() for cell in cells] == self._header:
+            if not _is_filled(cells):
+                continue
+            if [cell.strip() for cell in cells] == self._header:
+                # What stands above it is the next table's title.
+                self._odd = []
                 continue
             if self._is_remark(cells):
                 self._odd = [*self._odd[:50], (number, cells)]
@@ -191,15 +196,7 @@ def _usual(header: list[str]) -> list[str]:
 
 
 def _is_main(name: str) -> bool:
-    return name in (
-        "loss",
-        "eval_loss",
-        "reward",
-        "learning_rate",
-        "grad_norm",
-        "objective/kl",
-        "rewards/chosen",
-    )
+    return (role_of(name) or [None])[0] in (*TRAINING_ROLES, "eval_loss")
 
 
 def _is_header(cells: list[str]) -> bool:

@@ -33,8 +33,10 @@ def all_labels_masked(facts: Facts, *, min_share: float = 0.05) -> Findings:
         is_trained = norm.finite.values.any() or (
             accuracy.values.any() and len(accuracy.finite) == len(accuracy)
         )
+        # No loss has slid to 0.0 within the first epoch.
+        least = 2 if facts.run.source.format == "console" and (facts.progress.epochs or 0) < 1 else 3
         # Beside a NaN norm alone, the log cannot tell this from NaN weights, whose rule gives both causes.
-        if not is_trained and (len(norm.finite) or len(accuracy) or (len(loss) >= 3 and not len(norm))):
+        if not is_trained and (len(norm.finite) or len(accuracy) or (len(loss) >= least and not len(norm))):
             gradient = f", and grad_norm is {number(norm.values[0])}" if len(norm) else ""
             doubt = ", or else the weights are NaN" if not len(norm.finite) and not len(accuracy) else ""
             yield found(

@@ -13,7 +13,7 @@ from runlore.words import count, number, percent
 
 @rule(
     SUPERVISED,
-    needs=["score"],
+    needs=["score|accuracy"],
     shows=STUCK,
     explains=["not-learning", "train-eval-gap", "overfitting", "eval-regression", "best-checkpoint-lost"],
     seen=True,
@@ -112,6 +112,17 @@ def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
             return score, onset, f"{exactly}."
         if is_flat and (is_guess or (value == 1 and score.measure in ("wer", "cer"))):
             return score, onset, f"{exactly}, and the loss stays near {number(median(later))}."
+    if still := outcomes.answers_alike(facts):
+        return (
+            still,
+            1,
+            f"{still.name} is {percent(still.values[-1])} every time, as with one answer for everything.",
+        )
+    # An accuracy of 0 is also what a regression logs, beside a small loss.
+    is_meant = facts.score.measure in ("map", "iou", "miou", "dice") or mean(facts.loss.values) > 1
+    is_zero = len(values := facts.score.finite.values) > 1 and facts.score.direction > 0 and not values.any()
+    if is_zero and is_meant and not facts.run.is_trainers:
+        return facts.score, 0, f"{facts.score.name} is exactly 0 at all {len(values):,} evaluations."
     if accuracy and outcomes.at_chance(facts):
         level = percent(mean(tail(accuracy.values, 0.5)))
         return (

@@ -61,7 +61,7 @@ def grad_norm_spike(facts: Facts, *, min_ratio: float = 10, min_growth: float = 
         "note",
         f"grad_norm spikes at {facts.run.unit}{'s' * (len(steps) > 1)} {listing(steps)}, up to "
         f"{number(norm.values[worst])} against about {number(levels[worst])} in the rows before.",
-        Do("Nothing, unless the loss or reward suffers there too."),
+        Do("Nothing, for the norm alone: what matters is whether the loss or reward suffers."),
         spans=spans,
         spikes=int(spiking.sum()),
         peak=norm.values[worst],

@@ -25,7 +25,11 @@ def zero_gradient(facts: Facts, *, min_rows: float = 5) -> Findings:
     norm = facts.run.signal("grad_norm")
     if not (rows := len(zeros := frozen(norm, 0))):
         return
-    since, onset, least = int(zeros.steps[0]), len(norm) - rows, min_rows
+    since, onset = int(zeros.steps[0]), len(norm) - rows
+    # A paste from mid-run is made to show it.
+    least = (
+        min_rows if facts.from_start or onset or facts.run.source.format != "console" else min(min_rows, 3)
+    )
     if facts.is_reinforcement:
         uniform, spread, kl = (
             facts.run.signal(role).finite.between(since).values

@@ -1,6 +1,7 @@
 import math
-from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from runlore import outcomes
 from runlore.detect.step import closing_jump
@@ -18,7 +19,7 @@ from runlore.rules._base import (
     rule,
 )
 from runlore.rules._settings import had_withstood, shorter_warmup
-from runlore.rules._spans import step_before, step_before_bad_update
+from runlore.rules._spans import last_good, step_before, step_before_bad_update
 from runlore.words import number
 
 
@@ -36,7 +37,8 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     """The loss climbed and did not come back.
 
     Signature: The loss ends `min_ratio` times above its lowest level, having given back a fifth of what it
-    gained, or well above where it began; or its last rows jump that far. The rise is `min_score` errors.
+    gained, or well above where it began; or its last rows jump that far. The rise is `min_score` errors, or
+    needs no such proof: it runs away to either side, climbs in every epoch, or stays far above a blind guess.
     Causes:
     - Too high a learning rate. If so, the climb begins while the rate is near its peak.
     - A bad stretch of data, or one unlucky update. If so, the jump is sudden, at a learning rate that the run
@@ -46,7 +48,11 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     Harmless: A spike that recovered, harder data while `eval_loss` still falls, and GRPO's rising loss.
     """
     loss = facts.loss
-    require_rows(len(loss), 3, loss.name)
+    require_rows(len(loss), 2, loss.name)
+    if len(loss) < 3 or loss.values[-1] < 0:
+        yield from (plain := list(_in_few_rows(facts)))
+        if plain or len(loss) < 3:
+            return
     trend, least = facts.trend(loss), math.log(min_ratio)
     # One row is enough where it averages many steps.
     jump = closing_jump(trend, least, 1 if facts.run.has_steps and loss.interval >= 100 else 2)
@@ -55,21 +61,10 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
         gave_back = climb.size > least and end - low > 0.2 * (start - low)
         above_start = climb.size - climb.gain > 0.45 * least and len(loss) >= 10
         is_lone = climb is not jump and climb.onset == len(loss) - 1
-        # However it scatters, a language model's loss has no cause to stay far above a blind guess.
-        is_wild = (
-            len(loss) > 5
-            and 9 < loss.values[0] < 13
-            and loss.values[len(loss) // 2 :].min() > 1.2 * loss.values[:2].max()
-        )
-        if is_wild and climb is not jump:
-            climb = replace(
-                climb, best=trend.curve.level(0, 2), onset=int((loss.values > 1.2 * loss.values[0]).argmax())
-            )
-            low, end = climb.best.value, climb.end.value
-            break
         if (gave_back or above_start) and not is_lone and climb.score * max(1, climb.size) > min_score:
             break
     else:
+        yield from _in_few_rows(facts)
         return
     onset, best = int(loss.steps[climb.onset]), int(loss.steps[(climb.best.first + climb.best.end - 1) // 2])
     # Held-out loss also improves on the way back from a blow-up, which does not excuse the blow-up.
@@ -104,3 +99,37 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
         holds=[not is_cleared if facts.peak_rate else None, is_accident or None, None],
         good_until=step_before_bad_update(facts, loss, climb.onset),
     )
+
+
+def _in_few_rows(facts: Facts) -> Findings:
+    """Climbs that need no estimate of the noise."""
+    loss, values = facts.loss, facts.loss.values
+    opening, sizes = float(np.abs(values[:2]).min()), np.abs(values)
+    is_short, is_classifier = len(loss) < 30, bool(facts.run.signal("accuracy"))
+    if sizes[-1] > (100 if values[-1] < 0 and is_classifier else 1e4) * max(opening, 0.01) and (
+        is_short or values[-1] < 0
+    ):
+        bar = 10 * max(opening, 0.01)
+    elif len(loss) > 5 and 9 < values[0] < 13 and values[len(loss) // 2 :].min() > 1.2 * values[:2].max():
+        # A language model's loss has no cause to stay far above a blind guess.
+        bar = 1.2 * values[0]
+    elif (
+        facts.run.counts_epochs
+        and len(loss) > 4
+        and (np.diff(values) > 0).all()
+        and values[-1] > 1.15 * values[0] > 0
+    ):
+        bar = values[0]
+    else:
+        return
+    if not outcomes.better_above(facts):
+        onset = int((sizes > bar).argmax())
+        yield found(
+            "error" if sizes[-1] > 1.5 * opening else "warning",
+            f"The loss runs from {number(values[0])} to {number(values[-1])}.",
+            *[Do("If it is a cross-entropy, check that the labels lie in its range.")] * bool(values[-1] < 0),
+            Scale("learning_rate", 1 / 5),
+            spans=[loss.span(onset)],
+            good_until=last_good(facts, loss, onset),
+            final=values[-1],
+        )

@@ -135,7 +135,12 @@ def _elsewhere(facts: Facts) -> str | None:
     run = facts.run
     if run.crash and run.crash.rule == "not-finite":
         return f"The job stopped at a value that is not finite: {run.crash.line}"
-    for name in filter(is_loss_term, run.metrics if "loss" not in run.roles else ()):
+    is_unnamed = not run.is_trainers and not run.signal(
+        "reward", "eval_loss", "score", "accuracy", "grad_norm"
+    )
+    for name in (
+        name for name in run.metrics if "loss" not in run.roles and (is_unnamed or is_loss_term(name))
+    ):
         if (onset := final_stretch(non_finite(term := run[name]))) < len(term):
             return f"{name} is {number(term.values[-1])} from {facts.at(term.steps[onset])} on."
     return None

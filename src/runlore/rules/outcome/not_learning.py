@@ -122,7 +122,7 @@ def _checks(facts: Facts) -> list[Do]:
 def _stuck(facts: Facts) -> str | None:
     """What even a few lines from the middle of a run can show."""
     loss, accuracy = facts.loss, outcomes.accuracy(facts, of_training=True)
-    if facts.objective != "supervised" or len(loss) < 4:
+    if facts.objective != "supervised" or len(loss) < 3:
         return None
     level = number(mean(loss.values), 4)
     if classes := outcomes.guessed_classes(facts):
@@ -134,8 +134,20 @@ def _stuck(facts: Facts) -> str | None:
             f"The loss stays near {level} and {accuracy.name} near {percent(mean(accuracy.values))}, as a "
             "guess's do."
         )
+    if (
+        accuracy
+        and len(accuracy) > 7
+        and not accuracy.values.any()
+        and loss.values.min() > 1
+        and outcomes.gain(facts, loss) < 0.05
+    ):
+        return f"{accuracy.name} is 0 in all {len(accuracy):,} rows, and the loss stays near {level}."
     # A loss that is printed with few digits repeats when it has merely settled.
-    if np.ptp(loss.values) < 2e-5 * abs(loss.values[0]) and float(f"{loss.values[0]:.3g}") != loss.values[0]:
+    if (
+        len(loss) > 3
+        and np.ptp(loss.values) < 2e-5 * abs(loss.values[0])
+        and float(f"{loss.values[0]:.3g}") != loss.values[0]
+    ):
         return f"The loss is {level} in all {len(loss):,} rows, so the weights do not change."
     return None
 

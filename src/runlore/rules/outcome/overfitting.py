@@ -1,6 +1,8 @@
 import math
 from functools import partial
 
+import numpy as np
+
 from runlore import outcomes
 from runlore.report import Action
 from runlore.rules._base import (
@@ -96,7 +98,11 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
     )
     # A score that holds makes a small rise matter less.
     is_steady = rise.score > 6 and len(held_out) - rise.onset >= 3
-    factor = 4 if rise.score <= 3 else 2.8 if facts.scores else 1.4 if is_steady else 2
+    holds_up = facts.scores and facts.trend(facts.score).setback.size < 0.025
+    factor = 4 if rise.score <= 3 else 2.8 if holds_up else 1.4 if is_steady else 2
+    # Four rises in a row are no scatter, however few the evaluations.
+    if len(held_out) > 4 and (np.diff(held_out.values[-5:]) > 0).all() and not holds_up:
+        factor = min(factor, 2)
     is_clear = outcomes.is_confirmed(facts, signal, rise) and rise.size > factor * min_rise
     if outcomes.score_excuses(facts, best, rise):
         advice = Do(f"Judge, and choose the checkpoint, by {facts.score.name}.")

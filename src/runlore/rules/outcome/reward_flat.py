@@ -15,7 +15,8 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Findings:
 
     Signature: Over `min_steps` steps and 10 rows after warmup, the reward shows no rise beyond its noise,
     early or overall, and the noise could not hide a rise of half the spread between samples (or, where that
-    is not logged, between rows). It is a note if a part of the reward rises, or early in the plan.
+    is not logged, between rows). It is a note if a part of the reward rises, or early in the plan. In lines
+    from mid-run, it is the same in every row, and no more than 0.
     Causes:
     - Too low a learning rate, such as 1e-6 on LoRA. If so, `kl` stays under about 0.001.
     - A noisy or uninformative reward, or stale weights in the sampler. If so, `kl` grows, so the policy
@@ -24,6 +25,13 @@ def reward_flat(facts: Facts, *, min_steps: float = 100) -> Findings:
     Harmless: A short run, and a plateau after a rise.
     """
     reward = facts.reward
+    if not facts.from_start and len(reward) > 7 and not np.ptp(reward.values) and reward.values[0] <= 0:
+        yield found(
+            "warning",
+            f"{reward.name} is {number(reward.values[0])} in all {len(reward):,} rows.",
+            holds=[False, None],
+        )
+        return
     if not facts.from_start:
         raise Unchecked("the log lacks the start of the run")
     warm = reward.between(facts.warmup_end)

@@ -86,7 +86,7 @@ def _wide_gap(facts: Facts, max_share: float) -> str | None:
         is_settled = (
             not outcomes.improves(facts, theirs, int(theirs.steps[len(theirs) // 2])) or fitted > 0.99
         )
-        if fitted > 0.9 and fitted - best > 0.2 and is_settled:
+        if fitted - best > (0.2 if fitted > 0.9 else 0.3) and is_settled:
             return (
                 f"{ours.name} reaches {percent(fitted)}, but {theirs.name} never gets above {percent(best)}."
             )
