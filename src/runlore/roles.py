@@ -76,7 +76,7 @@ _SHARES = {
     **dict.fromkeys(["wer", "cer", "eer", "per", "ter", "der", "error", "err"], -1),
     **dict.fromkeys(["recall", "precision"], 1),
 }
-_SCORES = _SHARES | {"reward": 1, "psnr": 1, "mse": -1, "rmse": -1, "mae": -1, "fid": -1}
+_SCORES = _SHARES | {"reward": 1, "psnr": 1, "ssim": 1, "mse": -1, "rmse": -1, "mae": -1, "fid": -1}
 _RANKS = {word: rank for rank, word in enumerate(_SCORES)}
 # These also name classes and counts, as in `f1_PER` and `acc_per_class`.
 _WEAK = {"per", "ter", "der", "error", "err", "top"}
@@ -182,6 +182,9 @@ def role_of(key: str) -> tuple[Role, int] | None:
             return "accuracy", 60
         if len(core) == 2 and core[0] == "lr":
             return "learning_rate", 50
+        if core in (["mse"], ["rmse"], ["mae"], ["nll"], ["ppl"], ["perplexity"], ["error"], ["objective"]):
+            # It stands in for a loss that is not logged.
+            return "loss", 200
         return ("loss", 100) if measure == "loss" else None
     rank = 100 * len(core) + 1000 * ("test" in own) + 50 * ("step" in own or "batch" in own)
     if measure in ("loss", "cost", "perplexity", "ppl"):
@@ -200,7 +203,8 @@ def assign(keys: tuple[str, ...]) -> dict[Role, list[str]]:
         if found := role_of(key):
             ranks[found[0]][key] = found[1]
     # Of several terms of a loss, none is the loss.
-    if min(ranks["loss"].values(), default=0) == 100 and (len(ranks["loss"]) > 1 or ranks["reward"]):
+    terms = [rank for rank in ranks["loss"].values() if rank == 100]
+    if min(ranks["loss"].values(), default=0) >= 100 and (len(terms) > 1 or ranks["reward"]):
         del ranks["loss"]
     roles = {role: sorted(own, key=own.__getitem__) for role, own in ranks.items() if own}
     if losses := roles.get("eval_loss"):

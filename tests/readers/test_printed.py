@@ -136,13 +136,13 @@ def test_a_key_that_tells_nothing_is_not_guessed(tmp_path):
 
 
 def test_a_role_that_is_asked_for_is_taken_from_any_other_key(tmp_path):
-    (path := tmp_path / "log").write_text(each("{s},9,{l},{a},0.5", "step,loss,nll,quality,val_acc\n"))
-    run = runlore.load(path, metrics={"nll": "loss", "quality": "score"})
+    (path := tmp_path / "log").write_text(each("{s},9,{l},{a},0.5", "step,loss,xent,quality,val_acc\n"))
+    run = runlore.load(path, metrics={"xent": "loss", "quality": "score"})
     assert (logged(run, "loss"), logged(run, "score"), len(run.roles["score"])) == (LOSS, ACCURACY, 1)
     assert "loss" not in runlore.load(path, metrics={"loss": "none"}).roles
     for asked, cause in (
-        ({"nl": "loss"}, "no key 'nl'. Did you mean nll"),
-        ({"nll": "los"}, "no role 'los'"),
+        ({"xen": "loss"}, "no key 'xen'. Did you mean xent"),
+        ({"xent": "los"}, "no role 'los'"),
     ):
         with pytest.raises(RunloreError, match=cause):
             runlore.load(path, metrics=asked)
@@ -194,9 +194,19 @@ def from_epoch(first, template, **columns):
             {"train-eval-gap"},
         ),
         (from_epoch(40, "val_loss {x}", x=[2.1, 2.0, 5.5, 5.2, 5.4]), {"eval-regression"}),
+        (from_epoch(1, "accuracy {x}", x=[0.1, 0.09, 0.11, 0.1] * 3), {"constant-prediction"}),
+        (from_epoch(40, "loss 0.33 acc 0.9 val_acc 0.8992", x=range(5)), {"constant-prediction"}),
+        (from_epoch(1, "loss {x} acc 0.1", x=[-3.0, -900.0, -2e5]), {"divergence"}),
+        (from_epoch(40, "loss {x}", x=[0.5, 0.52, 0.55, 0.57, 0.61]), {"divergence"}),
+        (from_epoch(40, "reward {x}", x=[-200] * 9), {"reward-flat"}),
+        (from_epoch(40, "DF={x}, G={x}", x=[math.nan]), {"nan-shown-as-zero-loss"}),
+        ("tensor(3.2, device='cuda:0')\n" + "tensor(nan, device='cuda:0')\n" * 3, {"nan-shown-as-zero-loss"}),
         # A run that has settled looks the same as one that never learned.
         (from_epoch(40, "loss {x}", x=[0.412, 0.409, 0.413, 0.411, 0.410]), set()),
         (from_epoch(40, "loss {x}", x=[0.005] * 6), set()),
+        (from_epoch(40, "loss {x} acc 0.93 val_acc 0.9", x=[0.15, 0.151, 0.149, 0.15, 0.152]), set()),
+        (from_epoch(40, "reward {x}", x=[500] * 9), set()),
+        (from_epoch(40, "loss {x}", x=[0.5, 0.48, 0.47, 0.46]), set()),
     ],
 )
 def test_lines_from_mid_run_get_what_they_show(log, expected):

@@ -146,9 +146,9 @@ def test_other_engines_runs_are_compared_and_scanned(sweep, tmp_path):
 
 
 def test_compares_metric_ranks_or_gives_a_role(tmp_path):
-    for name, log in (("a", each("step {s} nll: {l} q: {a}")), ("b", each("step {s} nll: {v} q: {p}"))):
+    for name, log in (("a", each("step {s} xent: {l} q: {a}")), ("b", each("step {s} xent: {v} q: {p}"))):
         (tmp_path / f"{name}.log").write_text(log)
-    asked = ["compare", str(tmp_path), "--format", "json", "--metric", "nll=loss"]
+    asked = ["compare", str(tmp_path), "--format", "json", "--metric", "xent=loss"]
     for more, best in (([], "a.log"), (["--metric", "q", "--best", "max"], "b.log")):
         assert json.loads(CliRunner().invoke(main, asked + more).stdout)["runs"][0]["path"].endswith(best)
 

@@ -30,6 +30,10 @@ PLAIN = Engine(
     lines={
         # As PyTorch's first tutorial prints it.
         r"^\[ *(#), +(#)\](?= [A-Za-z])": r"epoch \1, batch \2,",
+        # A tensor that was printed alone. Its graph can show that it is a loss.
+        r"^tensor\(\[?(-?#|nan|inf)\.?\]?(?:, device=[^,]*)?, grad_fn=<\w*(?:Loss"
+        r"|Entropy)\w*>\)$": r"loss: \1",
+        r"^tensor\(\[?(-?#|nan|inf)\.?\]?(?:, [^()]*)?\)$": r"\1",
         # Chinese, in which many loops print.
         "\u8bad\u7ec3\u96c6?": " train ",
         "\u9a8c\u8bc1\u96c6?": " val ",

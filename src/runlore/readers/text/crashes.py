@@ -23,6 +23,9 @@ _SOURCE_LINE = re.compile(
 )
 _RANK = re.compile(r"\[rank ?(\d{1,6})\]|\bRank (\d{1,6})\b")
 _ROOT_RANK = re.compile(r"Root Cause(?s:.){0,400}?rank +: (\d{1,6})")
+_IN_LOADER = re.compile(
+    r"data[/\\](?:_utils[/\\]fetch|dataloader)\.py.{0,30} in (?:_?\w*\.)?(?:fetch|__next__|_next_data)"
+)
 _FRAME = re.compile(r'File "?([^",\n]{1,300})"?(?:, line |:)\d+')
 _MOST_CHARACTERS, _LONGEST_QUOTE = 400_000, 700
 
@@ -55,7 +58,7 @@ def crash_in(aftermath: str) -> Crash | None:
                 map(int, _ROOT_RANK.findall(text)[:1])
             )
             quote = _quote(_innermost(line, lines), signs[rule])
-            is_loaders = rule == EXCEPTION and any(path.endswith("_utils/fetch.py") for path in frames[-12:])
+            is_loaders = rule == EXCEPTION and bool(_IN_LOADER.search(text))
             return Crash("data-loader" if is_loaders else rule, quote, text, tuple(dict.fromkeys(ranks)))
     if not (frames and TRACEBACK.search(text)):
         return None

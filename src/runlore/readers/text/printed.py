@@ -72,7 +72,7 @@ def _named(block: Block, engine: Engine) -> Block:
 
 def _is_task_score(key: str) -> bool:
     own = {*words(key)}
-    return bool(own & {"map", "miou", "bleu", "wer", "cer"}) and not (
+    return bool(own & {"map", "miou", "bleu", "wer", "cer", "psnr", "ssim", "auc", "f1"}) and not (
         is_held_out(key) or own & TRAINING_WORDS
     )
 
@@ -141,7 +141,12 @@ def _leader(blocks: list[Block]) -> _Family | None:
         if block.values.keys() & {STEP, EPOCH}
         and any(np.isnan(own[-1]) for k, own in block.values.items() if k not in _COUNTERS)
     ]
-    return [max(paired or broken, key=len)] if paired or broken else None
+    found_blocks = (
+        paired
+        or [block for block in blocks if block.shape.is_boxed and any(map(is_loss_term, block.values))]
+        or broken
+    )
+    return [max(found_blocks, key=len)] if found_blocks else None
 
 
 def _with_bare_splits(block: Block, leader: _Family) -> Block:
@@ -326,7 +331,14 @@ def _each_row_once(table: Table, engine: Engine, is_bar: bool) -> Table:
     rows = ~leads
     rows[leads] = kept if kept.any() else True
     table = table.where(rows)
-    return _each_evaluation_once(table, leading_rows(table), is_bar or engine.repeats_evaluations)
+    # A held-out loss that mostly repeats, and yet changes, is carried over from the last evaluation.
+    news = (
+        _changes(table.columns["eval_loss"][1])
+        if "eval_loss" in table and STEP in table
+        else np.ones(1, bool)
+    )
+    repeats = is_bar or engine.repeats_evaluations or 1 < news.sum() < 0.4 * len(news)
+    return _each_evaluation_once(table, leading_rows(table), repeats)
 
 
 def _each_evaluation_once(table: Table, leads: Flags, repeats: bool) -> Table:

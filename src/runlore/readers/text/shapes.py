@@ -11,6 +11,7 @@ from runlore.readers.names import is_counter, plain
 from runlore.readers.text.pairs import EPOCH, STEP, Reading, is_metric, read_dict, read_pairs, split_of
 from runlore.readers.text.slots import (
     ANY_MARK,
+    INFINITY,
     MARK,
     MOST_NUMBERS,
     NAN,
@@ -96,7 +97,10 @@ def shape_of(template: str) -> Shape:
 def _rewrites(_: int) -> list[tuple[re.Pattern[str], str]]:
     """A plugin's engine changes the argument."""
     return [
-        (re.compile(pattern.replace("|nan", f"|{NAN}").replace("#", MARK)), new.replace("nan", NAN))
+        (
+            re.compile(pattern.replace("|nan", f"|{NAN}").replace("|inf", f"|{INFINITY}").replace("#", MARK)),
+            new.replace("nan", NAN),
+        )
         for engine in engines()
         for pattern, new in engine.lines.items()
     ]

@@ -118,6 +118,11 @@ def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
             1,
             f"{still.name} is {percent(still.values[-1])} every time, as with one answer for everything.",
         )
+    only = accuracy or outcomes.accuracy(facts, of_training=True)
+    if only and len(only) > 7 and not (len(facts.loss) or facts.eval_losses) and only.values.max() < 0.56:
+        is_flat = not facts.trend(only).was_better and abs(facts.trend(only).change) < 0.02
+        if is_flat and (mean(only.values) < 0.15 or abs(mean(only.values) - 0.5) < 0.02):
+            return only, 0, f"{only.name} stays near {percent(mean(only.values))} in all {len(only):,} rows."
     # An accuracy of 0 is also what a regression logs, beside a small loss.
     is_meant = facts.score.measure in ("map", "iou", "miou", "dice") or mean(facts.loss.values) > 1
     is_zero = len(values := facts.score.finite.values) > 1 and facts.score.direction > 0 and not values.any()

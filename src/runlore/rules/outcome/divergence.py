@@ -48,6 +48,9 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     Harmless: A spike that recovered, harder data while `eval_loss` still falls, and GRPO's rising loss.
     """
     loss = facts.loss
+    if facts.run.crash and facts.run.crash.rule == "exploded":
+        yield found("error", f"The job stopped itself: {facts.run.crash.line}", Scale("learning_rate", 1 / 5))
+        return
     require_rows(len(loss), 2, loss.name)
     if len(loss) < 3 or loss.values[-1] < 0:
         yield from (plain := list(_in_few_rows(facts)))
@@ -105,12 +108,17 @@ def _in_few_rows(facts: Facts) -> Findings:
     """Climbs that need no estimate of the noise."""
     loss, values = facts.loss, facts.loss.values
     opening, sizes = float(np.abs(values[:2]).min()), np.abs(values)
+    later = values[len(loss) // 2 :]
     is_short, is_classifier = len(loss) < 30, bool(facts.run.signal("accuracy"))
     if sizes[-1] > (100 if values[-1] < 0 and is_classifier else 1e4) * max(opening, 0.01) and (
         is_short or values[-1] < 0
     ):
         bar = 10 * max(opening, 0.01)
-    elif len(loss) > 5 and 9 < values[0] < 13 and values[len(loss) // 2 :].min() > 1.2 * values[:2].max():
+    elif (
+        len(loss) > 5
+        and 9 < values[0] < 13
+        and max(later.min() / 1.2, later[-3:].min() / 1.5) > values[:2].max()
+    ):
         # A language model's loss has no cause to stay far above a blind guess.
         bar = 1.2 * values[0]
     elif (

@@ -81,7 +81,7 @@ def _crashed(facts: Facts, crash: Crash) -> Findings:
         advice = Do("Look above this, and in the scheduler's record, for who ended it and why.")
         is_sent = "SIGTERM" in crash.line or "CANCELLED" in crash.line or "-15" in crash.line
         finding = died(facts, "was ended by a signal", advice, holds=(True, None), can_resume=is_sent)
-    elif crash.rule in ("exception", "not-finite"):
+    elif crash.rule in ("exception", "not-finite", "exploded"):
         advice = Do(
             "Fix that error." if crash.line else "Give the log to its last line, which names the error."
         )
