@@ -88,6 +88,7 @@ def test_batches_that_restart_each_epoch_are_one_run():
 def test_a_counter_that_starts_over_is_a_new_run_and_one_that_goes_back_a_resume():
     lines = LOOPS["equals"].splitlines(keepends=True)
     assert load("".join(lines[:6] + lines)).source.position == (2, 2)
+    assert load("".join(lines + lines[1::2])).source.position == (2, 2)
     resumed = load("".join(lines[:6] + lines[4:]))
     assert (logged(resumed, "loss"), resumed.restarts, resumed.source.position) == (LOSS, (400,), (1, 1))
 

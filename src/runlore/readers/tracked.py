@@ -179,7 +179,9 @@ def grouped(recordings: Iterable[Recording], engine: Engine, is_printed: bool) -
     for recording in recordings:
         table, unit = clocked(recording.table, engine, is_printed)
         for launch, first in _launches(replace(recording, table=table, unit=unit), is_printed):
-            if groups and groups[-1][0].name == launch.name and not first <= begun:
+            # A loop that logs every tenth epoch begins at 10.
+            opening = np.nanmax([begun, _interval(launch)]) if begun == begun else begun
+            if groups and groups[-1][0].name == launch.name and not first <= opening:
                 groups[-1].append(launch)
                 begun = first if np.isnan(begun) else begun
             else:
@@ -187,6 +189,11 @@ def grouped(recordings: Iterable[Recording], engine: Engine, is_printed: bool) -
                 begun = first
     check_run_count(len(groups))
     return groups
+
+
+def _interval(launch: Recording) -> float:
+    steps = launch.table.dense("step")[leading_rows(launch.table)][:2]
+    return float(steps[1] - steps[0]) if len(steps) > 1 and launch.unit != "row" else np.nan
 
 
 def _launches(recording: Recording, is_printed: bool) -> Iterator[tuple[Recording, float]]:

@@ -71,7 +71,7 @@ def _named(block: Block, engine: Engine) -> Block:
 
 
 def _is_task_score(key: str) -> bool:
-    own = {*words(key)}
+    own = {*words(key)} if len(words(key)) <= 3 else set()
     return bool(own & {"map", "miou", "bleu", "wer", "cer", "psnr", "ssim", "auc", "f1"}) and not (
         is_held_out(key) or own & TRAINING_WORDS
     )
