@@ -17,6 +17,9 @@ from runlore.words import number
 _LEAST_GAIN, _LEAST_HELD_OUT_GAIN, _GOOD_GAIN, _GOOD_SCORE_GAIN = 0.04, 0.015, 0.3, 0.1
 # A score that falls by this share of its scale has collapsed.
 COLLAPSE = 0.15
+_CHANCE_LEVELS = {"auc": 0.5, "auroc": 0.5} | dict.fromkeys(
+    ["pearson", "pearsonr", "spearman", "spearmanr", "matthews", "mcc", "kappa"], 0.0
+)
 
 
 def improves(facts: Facts, signal: Signal, first: float = 0, last: float = math.inf) -> bool:
@@ -39,7 +42,11 @@ def evidence_of_learning(facts: Facts) -> Signal | None:
     least = 1 if facts.from_start or len(facts.main) >= 20 else 4
     training = [facts.main, *[facts.run.signal("accuracy")] * (not facts.is_reinforcement)]
     for signal in (facts.score, *facts.eval_losses, *training) if not useless_level(facts) else ():
-        if gain(facts, signal) > least * (_LEAST_HELD_OUT_GAIN if signal.is_held_out else _LEAST_GAIN):
+        # A small gain that the first rows made alone is the model finding its biases.
+        is_opening = len(signal.finite) >= 30 and facts.trend(signal).change > -0.01
+        if gain(facts, signal) > least * (
+            _LEAST_HELD_OUT_GAIN if signal.is_held_out else _LEAST_GAIN * (1 + is_opening)
+        ):
             return signal
     return None
 
@@ -127,7 +134,14 @@ def held_out_setback(facts: Facts, signal: Signal, least: float) -> Setback | No
         # A loss near zero can triple and mean nothing.
         least = max(least, math.log1p(0.01 * abs(facts.loss.values[0]) / max(abs(setback.best.value), 1e-12)))
     is_large = setback.size > max(least, 0) and heights[-1] - heights.min() > least
-    return setback if is_large and (setback.score > 3 or setback.size > 3 * least) else None
+    is_sure = setback.score > 3 or setback.size > 3 * least or never_as_good_again(facts, signal, least)
+    return setback if is_large and is_sure else None
+
+
+def never_as_good_again(facts: Facts, signal: Signal, least: float) -> bool:
+    """Whether five or more evaluations all fall that far short of the first. Scatter seldom does that."""
+    heights = facts.trend(signal).curve.heights
+    return len(heights) > 5 and bool(heights[1:].min() - heights[0] > least)
 
 
 def is_confirmed(facts: Facts, signal: Signal, setback: Setback) -> bool:
@@ -238,19 +252,35 @@ def guessed_classes(facts: Facts) -> int | None:
 def answers_alike(facts: Facts) -> Signal | None:
     """An accuracy that never changes, beside the loss of always giving the commonest answer."""
     ours, theirs = (accuracy(facts, of_training=side) for side in (True, False))
-    still = theirs or ours
-    if (
-        not ours
-        or not still
-        or len(still) < 4
-        or np.ptp(still.values[1:])
-        or improves(facts, ours, ours.steps[1:2].sum())
-    ):
+    if not (still := theirs or ours) or len(still) < 4 or np.ptp(still.values[1:]):
         return None
     share, loss = float(still.values[-1]), mean(tail(facts.loss.values, 0.5))
-    if not 0.05 < share < 0.97 or abs(mean(tail(ours.values, 0.5)) - share) > 0.1:
+    if not 0.05 < share < 0.998:
         return None
-    return None if loss < -0.85 * (share * math.log(share) + (1 - share) * math.log(1 - share)) else still
+    least = -0.85 * (share * math.log(share) + (1 - share) * math.log(1 - share))
+    if ours:
+        is_alike = abs(mean(tail(ours.values, 0.5)) - share) < 0.1 and not improves(
+            facts, ours, ours.steps[1:2].sum()
+        )
+        return still if is_alike and not loss < least else None
+    # With only the held-out side to go by, one class must be nearly all, and the loss have settled there.
+    is_settled = not improves(facts, facts.loss, facts.run.last_step / 2)
+    return (
+        still
+        if share > 0.95 and least < loss < 2.2 * least and is_settled and not np.ptp(still.values)
+        else None
+    )
+
+
+def no_better_than_chance(facts: Facts) -> Signal | None:
+    """A correlation that is 0, or an area under the curve that is a half, at every evaluation."""
+    for score in facts.run.roles.get("score", ())[:3]:
+        if len(score) > 1 and score.measure in _CHANCE_LEVELS:
+            # The correlation of a constant is NaN.
+            offsets = np.nan_to_num(score.values / (score.full_scale or 1) - _CHANCE_LEVELS[score.measure])
+            if np.abs(offsets).max() < (0.05 if len(score) > 3 else 1e-9):
+                return score
+    return None
 
 
 def at_chance(facts: Facts) -> bool:

@@ -56,7 +56,7 @@ _PHRASES: dict[str, Role] = {
 TRAINING_WORDS = {"train", "training", "trn", "tr"}
 _FILLERS = {
     *TRAINING_WORDS, "step", "epoch", "batch", "minibatch", "iter", "mean", "avg", "ave", "average", "total",
-    "avr", "running", "current", "cur", "smoothed", "set", "charts", "metrics",
+    "avr", "tot", "running", "current", "cur", "smoothed", "set", "charts", "metrics",
 }  # fmt: skip
 HELD_OUT_WORDS = {
     "eval", "evaluation", "evaluate", "evaluating", "val", "vali", "valid", "validation", "validate",
@@ -81,6 +81,7 @@ _RANKS = {word: rank for rank, word in enumerate(_SCORES)}
 # These also name classes and counts, as in `f1_PER` and `acc_per_class`.
 _WEAK = {"per", "ter", "der", "error", "err", "top"}
 ACCURACIES = ("accuracy", "acc", "top", "prec")
+_STAND_INS = ("mse", "rmse", "mae", "nll", "ce", "bce", "epe", "ppl", "perplexity", "error", "objective")
 _KINDS_OF_ACCURACY = ("sparse", "categorical", "binary")
 _DIRECTIONS = _SCORES | {"loss": -1, "cost": -1, "perplexity": -1, "ppl": -1}
 _TRAINING_DIRECTIONS = {"loss": -1, "reward": 1, "accuracy": 1, "token_accuracy": 1}
@@ -130,7 +131,7 @@ def words(key: str) -> tuple[str, ...]:
     """Split at marks, spaces and capitals, in lower case."""
     found = (word.lower() for word in _WORD.findall(key[:200].replace("IoU", "Iou").replace("mAP", "Map")))
     plain = (word if word == "f1" else word.rstrip("0123456789") for word in found)
-    return tuple("loss" if word == "losses" else word for word in plain)
+    return tuple({"losses": "loss", "accu": "acc"}.get(word, word) for word in plain)
 
 
 def usual_key(role: str) -> str:
@@ -182,7 +183,7 @@ def role_of(key: str) -> tuple[Role, int] | None:
             return "accuracy", 60
         if len(core) == 2 and core[0] == "lr":
             return "learning_rate", 50
-        if core in (["mse"], ["rmse"], ["mae"], ["nll"], ["ppl"], ["perplexity"], ["error"], ["objective"]):
+        if len(core) == 1 and (core[0] in _STAND_INS or key.lower() in ("l1", "l2")):
             # It stands in for a loss that is not logged.
             return "loss", 200
         return ("loss", 100) if measure == "loss" else None

@@ -12,7 +12,7 @@ from runlore.engines import engines
 from runlore.readers import text
 
 from logs import alarms, explain, load, outcome_of_damage
-from printed_logs import ACCURACY, ENGINES, HELD_OUT, LOOPS, LOSS, each
+from printed_logs import ACCURACY, ENGINES, HELD_OUT, LOOPS, LOSS, bar, each
 
 OF_ENGINES = {f"{name} {place}": log for name, logs in ENGINES.items() for place, log in enumerate(logs)}
 
@@ -238,3 +238,34 @@ PATCHES = st.sampled_from(
 )
 def test_damage_never_gives_a_traceback(log, edits):
     assert outcome_of_damage(log, [(int(share * len(log)), *edit) for share, *edit in edits])
+
+
+def test_a_later_stage_with_lines_of_its_own_is_the_last_run():
+    run = load(each("iter {s}: loss 9.{e}") + each("Step {e} | Training loss: {l}"))
+    assert (logged(run, "loss"), run.source.position) == (LOSS, (2, 2))
+    assert (
+        logged(load(each("iter {s}: loss {l}") + each("epoch 9, batch {e}/10, loss: 0.1{e}")[:-30]), "loss")
+        == LOSS
+    )
+
+
+def test_false_starts_are_runs_of_their_own():
+    run = load("".join(f"Epoch-1 loss: 3.{n}\n" for n in range(6)) + each("Epoch-{e} loss: {l}"))
+    assert (logged(run, "loss"), run.source.position, run.unit) == (LOSS, (7, 7), "epoch")
+
+
+def test_a_bar_that_restarts_beside_a_fractional_epoch():
+    lines = (
+        f" 5%|# | {n % 4 + 1}/4 [00:03<00:52, 1.8it/s] ep={(n + 1) / 4}, loss={1 / (n + 1)}\n"
+        for n in range(12)
+    )
+    assert load("".join(lines))["loss"].steps.tolist() == list(range(1, 13))
+
+
+def test_ultralytics_rows_without_their_header():
+    lines = (
+        f"2023-08-02T15:00:42.32Z  49/99  6.4G  {x}  {x}  {x}  14  416: {bar(n, 517)}]\n"
+        for n, x in enumerate([0.03, 0.04, "nan", "nan"], 178)
+    )
+    report = explain("".join(lines))
+    assert (report.run.source.engine, alarms(report)) == ("ultralytics", {"nan-shown-as-zero-loss"})

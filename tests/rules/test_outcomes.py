@@ -278,3 +278,59 @@ def test_pure_noise_is_healthy_in_at_most_one_seed_of_100(count, spread):
         rows(*(2 + 2 * spread * np.random.default_rng(seed).standard_normal(count))) for seed in range(100)
     )
     assert sum(runlore.explain(log).outcome == "healthy" for log in logs) <= 1
+
+
+def in_turn(*values):
+    """For evaluations every 40 steps."""
+    return lambda step: values[(step // 40 - 1) % len(values)]
+
+
+@pytest.mark.parametrize(
+    ("loss", "evaluations", "expected"),
+    [
+        (
+            1.3,
+            {"eval_loss": lambda s: 3 - s / 300, "eval_pearson": in_turn(0.01, math.nan, -0.02)},
+            {"constant-prediction"},
+        ),
+        (
+            0.105,
+            {
+                "eval_loss": in_turn(0.12, 0.1, 0.101, 0.1, 0.099, 0.1, 0.1, 0.101, 0.1, 0.1),
+                "eval_accuracy": 0.9821,
+            },
+            {"constant-prediction"},
+        ),
+        (0.002, {"eval_loss": in_turn(0.1, 0.099), "eval_accuracy": 0.9821}, set()),
+        (
+            0.01,
+            {
+                "eval_loss": in_turn(0.5, 0.1, 0.06, 0.17, 0.04, 0.2, 0.03, 0.1, 0.06, 0.07),
+                "eval_f1": lambda s: 0.99 - 4 / s,
+            },
+            set(),
+        ),
+    ],
+    ids=["no correlation", "the commonest class", "a small held-out set", "a small loss that wobbles"],
+)
+def test_a_score_tells_a_guess_from_a_model_that_learned(loss, evaluations, expected):
+    metrics = {"loss": noisy(lambda step: loss + 0.5 * math.exp(-step / 15), 0.002)}
+    report = explain(make_state(metrics=metrics, evaluations=evaluations, eval_every=40))
+    assert alarms(report) == expected
+
+
+def test_evaluations_that_never_regain_the_first_are_overfitting_however_they_scatter():
+    later = {"eval_loss": (1.64, *[2.08, 1.82] * 4, 1.8), "eval_pearson": (0.46, *[0.35, 0.41] * 4, 0.42)}
+    state = make_state(evaluations={name: in_turn(*values) for name, values in later.items()}, eval_every=40)
+    assert "overfitting" in alarms(explain(state))
+
+
+def test_a_loss_that_only_finds_how_common_each_class_is():
+    assert alarms(explain(make_state(metrics={"loss": noisy(after(3, 1.05, 1.097), 0.004)}))) == {
+        "not-learning"
+    }
+
+
+def test_a_fall_to_a_useless_level_is_not_health():
+    report = explain(make_state(evaluations={"eval_wer": lambda step: 1 - step / 5000}, eval_every=40))
+    assert report.outcome == "unclear" and "eval_wer is 0.92 at best" in report.verdict

@@ -23,6 +23,8 @@ class Engine:
     settings: Mapping[str, str] = field(default_factory=dict)
     # Rewrites of lines that do not name their numbers.
     lines: Mapping[str, str] = field(default_factory=dict)
+    # The header of its printed table, for a paste that lacks it, by a pattern for the rows.
+    headers: Mapping[str, str] = field(default_factory=dict)
     # Sought in the text around the metrics, and in an args.yaml beside the log. Each captures a number.
     planned_steps: str = ""
     planned_epochs: str = ""

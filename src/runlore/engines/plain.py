@@ -28,8 +28,9 @@ PLAIN = Engine(
         "temperature": "temperature",
     },
     lines={
-        # As PyTorch's first tutorial prints it.
+        # As PyTorch's first tutorial prints it, and as boosted trees do.
         r"^\[ *(#), +(#)\](?= [A-Za-z])": r"epoch \1, batch \2,",
+        r"^\[(#)\]\s+(?=[\w-]*(?:loss|auc|rmse|error))": r"epoch \1, ",
         # A tensor that was printed alone. Its graph can show that it is a loss.
         r"^tensor\(\[?(-?#|nan|inf)\.?\]?(?:, device=[^,]*)?, grad_fn=<\w*(?:Loss"
         r"|Entropy)\w*>\)$": r"loss: \1",

@@ -27,6 +27,7 @@ ULTRALYTICS = Engine(
         "dataloader_num_workers": "`workers`",
         "resume_from_checkpoint": "`resume=True`",
     },
+    headers={r"#/# #G \S+ \S+ \S+ # #": "Epoch GPU_mem box_loss second_loss third_loss Instances Size"},
     planned_epochs=r"(?:^| )epochs(?:: |=)(\d+)",
     ends=r"epochs completed in|Stopping training early",
     parts=r"(?:train/|val/)?(?:\w+_loss|\w+_o[mo]|box|obj|cls)",

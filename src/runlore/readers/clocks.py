@@ -28,14 +28,18 @@ def clocked(table: Table, engine: Engine, is_printed: bool) -> tuple[Table, str]
     step, epoch = table.dense("step"), table.dense("epoch")
     steps, epochs = step[leads], epoch[leads]
     has_steps = bool(len(steps)) and bool(((steps >= 0) & (steps <= MAX_STEP)).all())
+    if (
+        has_steps
+        and (epochs % 1).any()
+        and (turns := np.diff(steps) < 0).any()
+        and (np.diff(epochs)[turns] > 0).all()
+    ):
+        # The epoch runs on in fractions, beside a bar that restarts with each whole one.
+        epochs = np.append(0, turns.cumsum()) + np.ceil(epochs[0])
     has_epochs = bool(len(epochs)) and bool(((epochs >= 0) & (epochs < 1e8)).all() and not (epochs % 1).any())
     is_within = has_steps and has_epochs and _restarts(steps, epochs, table.dense(TOTAL_STEPS)[leads])
     is_still = has_steps and len(steps) > 2 and not np.ptp(steps) and not engine.rounded_steps
-    if (
-        has_epochs
-        and (is_within or is_still or not has_steps)
-        and mean(np.diff(epochs, prepend=-1) != 0) > 0.8
-    ):
+    if has_epochs and (is_within or is_still or not has_steps) and _has_a_row_each(epochs):
         return _placed(table.without(TOTAL_STEPS), leads, epoch), "epoch"
     if is_within:
         table, steps = _across_epochs(table, leads, steps, epochs)
@@ -47,6 +51,12 @@ def clocked(table: Table, engine: Engine, is_printed: bool) -> tuple[Table, str]
     if is_printed:
         return table.without(TOTAL_STEPS).with_column("step", leads.cumsum().astype(float)), "row"
     return table, "step"
+
+
+def _has_a_row_each(epochs: Floats) -> bool:
+    """False starts repeat the first epoch, so that one is left out where there are others to go by."""
+    later = epochs[epochs > epochs.min()]
+    return mean(np.diff(later if len(later) > 3 else epochs, prepend=-1) != 0) > 0.8
 
 
 def _restarts(steps: Floats, epochs: Floats, totals: Floats) -> bool:

@@ -212,8 +212,9 @@ def _launches(recording: Recording, is_printed: bool) -> Iterator[tuple[Recordin
         # A first epoch that comes twice was a false start.
         again = np.flatnonzero((steps[1:] == steps[:-1]) & (steps[1:] == steps.min())) + 1
         starts = sorted({*starts, *again.tolist()})
-    # Rows in no order, or newest first, are one run that needs sorting.
-    starts = [0] if len(starts) > max(3, table.rows // 4) else starts
+    else:
+        # Rows in no order, or newest first, are one run that needs sorting.
+        starts = [0] if len(starts) > max(3, table.rows // 4) else starts
     for start, end in pairwise([*starts, len(steps)]):
         rows = table.between(
             int(places[start]) if start else 0, int(places[end]) if end < len(steps) else table.rows

@@ -48,6 +48,8 @@ def final_epoch(run: Run) -> float | None:
 
 def status_of(run: Run) -> Status:
     state, last = run.state, run.last_step
+    if run.crash and not run.metrics:
+        return "unfinished"
     # A summary followed by more training belongs to an earlier launch.
     closed = bool(run.summaries) and run.summaries[-1]["step"] >= max(
         run.signal("loss").steps[-1:].tolist(), default=0

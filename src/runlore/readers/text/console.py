@@ -15,7 +15,7 @@ from runlore.readers.text.bars import Bars, bars_in
 from runlore.readers.text.launches import kind_of, trainer_runs
 from runlore.readers.text.notices import Stretch
 from runlore.readers.text.pairs import EPOCH, STEP, is_metric
-from runlore.readers.text.printed import printed_table
+from runlore.readers.text.printed import printed_tables
 from runlore.readers.text.scanner import BARE, Block, Scanner
 from runlore.readers.text.shapes import DONE, TOTAL
 from runlore.readers.tracked import LINE, Recording, grouped, run_of, without_roles
@@ -100,9 +100,13 @@ def _with_bare_loss(blocks: list[Block]) -> list[Block]:
 def _printed_runs(
     blocks: list[Block], bars: Bars, scanner: Scanner, source: Source, engine: Engine
 ) -> _Found:
-    if not (table := printed_table(blocks, engine)) or not table.rows:
+    groups = [
+        group
+        for table in printed_tables(blocks, engine)
+        for group in grouped([Recording(table)], engine, is_printed=True)
+    ]
+    if not groups:
         return []
-    groups = grouped([Recording(table)], engine, is_printed=True)
     launches = [launch for group in groups for launch in group]
     lines = [launch.table.dense(LINE).astype(np.int64) for launch in launches]
     cuts = [

@@ -11,6 +11,7 @@ _FOLLOW_ON = (
 TIERS: tuple[dict[str, list[str]], ...] = (
     {
         "host-out-of-memory": [
+            "OOM when allocating.{0,300}by allocator (?:mkl)?cpu",
             "oom[-_]kill", r"task \d+: Out Of Memory", r"[Ee]xceeded (?:\w+ ){0,2}memory limit",
             r"(?<!OutOf)MemoryError\b", "DefaultCPUAllocator: (?:can't allocate|not enough) memory",
             "std::bad_alloc", "node running low on memory", "Cannot allocate memory",
@@ -100,6 +101,8 @@ TIERS: tuple[dict[str, list[str]], ...] = (
         ],
         "exploded": ["(?i:loss (?:has )?(?:exploded|diverged))"],
         "not-finite": [
+            r"Error: .{0,60}\b(?:NaN|nan)\b", r"(?i:\bnan (?:was )?(?:detected"
+            r"|encountered) in (?:the )?loss)",
             r"[Ff]ound (?:NaN|Inf)\w* in", "to satisfy the constraint Real",
             "probability tensor contains either",
             "(?i:loss is (?:nan|inf)|nan loss (?:during|detected|encountered)|Invalid loss, terminating)",

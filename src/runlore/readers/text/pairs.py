@@ -142,7 +142,7 @@ def read_pairs(line: str, reading: Reading) -> None:
 
 
 def _as_counter(own: list[str], remark: str, value: re.Match[str], rest: str, reading: Reading) -> bool:
-    lowered = [word.lower().rstrip(".") for word in own]
+    lowered = [word.lower().rstrip(".-") for word in own]
     last = lowered[-1] if own else ""
     if not re.fullmatch("[,\ue000-\uefff]+", value["number"]) or value["unit"] in ("s", "ms", "%"):
         return False

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from runlore.stats import Flags, Floats, mean
 
 _COUNTERS = (STEP, EPOCH, BATCH, BATCHES, TOTAL_STEPS, TOTAL_EPOCHS, RANK, DONE, TOTAL)
 _LEADING_ROLES = ("reward", "loss", "accuracy", "eval_loss", "score", "chosen_reward", "kl")
+_MOST_STAGES = 20
 # Marks a row of one evaluation batch, where no mean of the batches is printed.
 _ONE_BATCH = "#one-batch"
 
@@ -35,11 +37,33 @@ _ONE_BATCH = "#one-batch"
 _Family = list[Block]
 
 
-def printed_table(blocks: list[Block], engine: Engine) -> Table | None:
-    """None if no line is a row."""
+def printed_tables(blocks: list[Block], engine: Engine) -> list[Table]:
+    """One for each stage, such as pre-training and then fine-tuning, that prints lines of its own."""
     named = [_named(block, engine) for block in blocks]
-    if not (leader := _leader(named)):
-        return None
+    stages = sorted(filter(_is_stage, _families(named, "loss")), key=lambda family: family[0].lines[0])
+    cuts, reach = [0], -1
+    for family in stages:
+        if 0 <= reach < family[0].lines[0] and _names_training(family[0]):
+            cuts.append(reach + 1)
+        reach = max(reach, *(block.lines[-1] for block in family))
+    tables = []
+    for start, end in pairwise([*cuts[:_MOST_STAGES], np.inf]):
+        own = [part for block in named if (part := block.between(start, end))]
+        if leader := _leader(own):
+            tables.append(_table(own, leader, engine))
+    return [table for table in tables if table.rows]
+
+
+def _is_stage(family: _Family) -> bool:
+    return _rows(family) >= 10 and bool({STEP, EPOCH} & family[0].values.keys())
+
+
+def _names_training(block: Block) -> bool:
+    """A closing test can print a counter and a loss too."""
+    return block.shape.split == "train" or "learning_rate" in block.values
+
+
+def _table(named: list[Block], leader: _Family, engine: Engine) -> Table:
     # A table's rows are all of one kind, whichever cells they leave empty.
     leader += [b for b in named if b not in leader and b.shape.text == leader[0].shape.text]
     chosen = _chosen([_with_bare_splits(block, leader) for block in named], leader)

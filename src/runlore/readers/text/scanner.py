@@ -8,7 +8,7 @@ import copy
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from runlore.readers.limits import check_metric_count, check_size
 from runlore.readers.text.pairs import is_metric
 from runlore.readers.text.prose import NOTABLE, Prose
-from runlore.readers.text.shapes import DONE, PROSE, Shape, fits, held_out, shape_of, under
+from runlore.readers.text.shapes import DONE, PROSE, Shape, fits, held_out, shape_of, under, usual_header
 from runlore.readers.text.slots import NUMBER
 from runlore.stats import Floats, Ints
 
@@ -48,6 +48,12 @@ class Block:
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    def between(self, start: float, end: float) -> "Block":
+        rows = slice(*self.lines.searchsorted([start, end]))
+        return replace(
+            self, lines=self.lines[rows], values={key: own[rows] for key, own in self.values.items()}
+        )
 
 
 class Scanner:
@@ -138,6 +144,7 @@ class Scanner:
                 self._headers = [shape, *(other for other in self._headers[:8] if other is not shape)]
             elif shape.cells:
                 context = next((header for header in self._headers if fits(header.header, shape.cells)), None)
+                context = context or usual_header(shape.cells)
                 if not context and line == self._table_line + 1:
                     self.repairs.append("damaged-lines")
                 self._table_line = line if context else self._table_line

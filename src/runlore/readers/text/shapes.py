@@ -46,6 +46,7 @@ _BAR_AFTER_CELLS = re.compile(rf": +{MARK}%.*")
 _CELL = re.compile(rf"(-?{ANY_MARK}(?:,{MARK})*)(?:/({MARK})|(?::{MARK}){{1,2}}|[A-Za-z%]{{0,2}})")
 _EMPTY_CELLS = ("no log", "all", "-", "", "n/a", "none", "?")
 _SPLIT_ALONE = re.compile(r"(?i)\W*(\w+)(?: (?:set|results?|phase|metrics|stage))?\W*")
+_TIME_STAMP = re.compile(rf"^{MARK}-\d\d-\d\d\S*(?: {MARK}:\S+)? +(?=\S+  )")
 _PREFIX = re.compile(rf"^.*(?:{MARK}:{MARK}\S*|INFO\W*) ")
 
 
@@ -156,7 +157,13 @@ def _without_numbers(line: str) -> Shape | None:
 
 
 def _cells(line: str) -> tuple[str, ...]:
-    line = _BAR_AFTER_CELLS.sub("", line).replace(" / ", "/").replace("\u2502", "|").strip().strip("|")
+    line = (
+        _BAR_AFTER_CELLS.sub("", _TIME_STAMP.sub("", line))
+        .replace(" / ", "/")
+        .replace("\u2502", "|")
+        .strip()
+        .strip("|")
+    )
     if separator := next((mark for mark in "|\t" if mark in line), None):
         cells = [cell.strip() for cell in line.split(separator)]
     elif "  " in line and re.search(r"[A-Z][a-z]+ [A-Z][a-z]", line):
@@ -173,6 +180,16 @@ def fits(header: tuple[str, ...], cells: tuple[str, ...]) -> bool:
         return True
     is_count = bool(_CELL.fullmatch(cells[0])) if is_counter(header[0]) else "/" not in cells[0]
     return len(header) == len(cells) and is_count
+
+
+@lru_cache(maxsize=1024)
+def usual_header(cells: tuple[str, ...]) -> Shape | None:
+    """Of a row whose engine is plain from its cells."""
+    row = unmarked(" ".join(cells))
+    headers = (
+        header for engine in engines() for sign, header in engine.headers.items() if re.fullmatch(sign, row)
+    )
+    return next((Shape(header=tuple(header.split()), text=header) for header in headers), None)
 
 
 def _has_index(header: tuple[str, ...], cells: tuple[str, ...]) -> bool:

@@ -10,7 +10,9 @@ import numpy as np
 from runlore.stats import Floats, Ints
 
 # Digits that are part of a name, as in `top5`, `Acc@1` or `top-1`, are no number. Signs stay in the template.
-NUMBER = re.compile(r"(\d(?<![\w@.]\d)(?<!\w-\d)\d*(?:\.\d+)?(?:[eE][-+]?\d+)?)", re.ASCII)
+NUMBER = re.compile(
+    r"(\d(?<![\w@.]\d)(?:(?<!\w-\d)|(?<=och-\d|tep-\d|ter-\d))\d*(?:\.\d+)?(?:[eE][-+]?\d+)?)", re.ASCII
+)
 # A private-use character for each number of a line, in order, and one each for NaN and infinity.
 _FIRST_MARK, NAN, INFINITY = 0xE000, "\uf000", "\uf001"
 MOST_NUMBERS = 4000

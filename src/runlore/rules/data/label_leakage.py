@@ -12,7 +12,8 @@ def label_leakage(facts: Facts, *, max_loss: float = 0.05) -> Findings:
 
     Signature: Within the first third of the first epoch the loss falls from three times `max_loss` to below
     it, and stays. It is a warning if that takes 30 steps or fewer (50 from a loss above 1.5) and it goes on
-    to a fifth of that, or if a language model began no better than a blind guess. Otherwise it is a note.
+    to a fifth of that, or if a language model began no better than a blind guess, or gets every token right
+    and is trained for further epochs. Otherwise it is a note.
     Causes:
     - The answer is in the input, or a broken causal mask lets the model see it.
     - Duplicated rows, or padding counted as labels.
@@ -43,8 +44,10 @@ def label_leakage(facts: Facts, *, max_loss: float = 0.05) -> Findings:
     if (epoch < 1 / 3 or (math.isnan(epoch) and step <= 0.1 * length)) and (
         accuracy > 0.98 or is_at_once or is_odd
     ):
+        # Whether or not it leaks, every later epoch had nothing to teach.
+        is_spent = accuracy > 0.9999 and (facts.progress.epochs or 0) > 1.5
         yield found(
-            "warning" if (is_at_once and is_perfect) or loss.values[0] > 8 else "note",
+            "warning" if (is_perfect and (is_at_once or is_spent)) or loss.values[0] > 8 else "note",
             f"The loss falls from {number(loss.values[0])} to under {number(max_loss)} by {facts.at(step)}"
             f"{f', {percent(epoch)} into the first epoch' if epoch > 0 else ''}. Is the task that easy, "
             "or can the model see the answers?",

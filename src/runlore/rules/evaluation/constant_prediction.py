@@ -7,6 +7,7 @@ from runlore.detect.frozen import frozen
 from runlore.roles import Signal
 from runlore.rules._base import STUCK, SUPERVISED, Do, Facts, Findings, Scale, Set, found, rule
 from runlore.rules._settings import shorter_warmup, usual_rates
+from runlore.series import Series
 from runlore.stats import head, mean, median, tail
 from runlore.words import count, number, percent
 
@@ -23,7 +24,9 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
 
     Signature: Accuracy and loss stay at those of a guess; or F1 is what one answer for everything gives. Or,
     over the last `min_evaluations` evaluations, F1 or MCC is 0, or a flat loss goes with a word error rate of
-    1 or with one low accuracy; or an accuracy of a half or less never changes over twice as many.
+    1 or with one low accuracy; or an accuracy of a half or less never changes over twice as many. Or a
+    correlation stays at 0, an AUC at a half, or an accuracy at one value beside the loss of always giving the
+    commonest answer.
     Causes:
     - Too high a learning rate. If so, it is well above the usual, or the model was good at first.
     - Too low a learning rate. If so, it is well below the usual.
@@ -84,7 +87,7 @@ def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
         )
         if (
             score.measure == "f1"
-            and 0 < share < 0.97
+            and 0 < share < 0.998
             and (np.abs(one_answer - value) < 2e-6).any()
             and len(same) >= min(2, len(score))
         ):
@@ -112,6 +115,16 @@ def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
             return score, onset, f"{exactly}."
         if is_flat and (is_guess or (value == 1 and score.measure in ("wer", "cer"))):
             return score, onset, f"{exactly}, and the loss stays near {number(median(later))}."
+    if blind := outcomes.no_better_than_chance(facts):
+        level = number(round(float(np.nan_to_num(blind.values).mean()), 2))
+        return (
+            blind.only(Series(blind.steps, np.nan_to_num(blind.values))),
+            0,
+            (
+                f"{blind.name} is about {level}{' or NaN' * (len(blind.finite) < len(blind))} at all "
+                f"{len(blind):,} evaluations, as for a guess."
+            ),
+        )
     if still := outcomes.answers_alike(facts):
         return (
             still,

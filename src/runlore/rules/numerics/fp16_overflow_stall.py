@@ -39,7 +39,9 @@ def fp16_overflow_stall(facts: Facts, *, min_steps: float = 40, min_share: float
     advice = bf16(facts) or [
         Do("The run is not in fp16: run one such batch in fp32, and find what overflows.")
     ]
-    is_sunk = len(scales) > 2 and (scales[-1] < 0.01 or max(scales[-3:]) == min(scales[-3:]) <= 1)
+    is_sunk = min(scales[-1:], default=1) < 0.01 or (
+        len(scales) > 2 and max(scales[-3:]) == min(scales[-3:]) <= 1
+    )
     if is_sunk and not (facts.run.crash and facts.run.crash.rule == "loss-scale-exhausted"):
         message = (
             f"Step after step overflows and is skipped, with the loss scale down to {number(scales[-1])}."

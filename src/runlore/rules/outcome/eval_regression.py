@@ -35,6 +35,13 @@ def eval_regression(facts: Facts, *, min_fall: float = 0.05, min_rise: float = 0
     for loss in facts.eval_losses if not is_grave and not facts.is_reinforcement else ():
         rise = outcomes.held_out_setback(facts, loss, math.log1p(min_rise))
         best = int(loss.finite.steps[outcomes.best_row(loss)]) if rise else 0
+        # A small loss doubles easily. It has only wobbled if it keeps most of its gain and the score holds.
+        if rise and len(score.finite) > 1 and facts.trend(score).setback.size < 0.02:
+            rise = (
+                rise
+                if rise.end.value - rise.best.value > 0.2 * (rise.start.value - rise.best.value)
+                else None
+            )
         if rise and not outcomes.overfits(facts, loss) and not outcomes.score_excuses(facts, best, rise):
             signal, fall, is_grave = loss, rise, rise.size > math.log(2)
     if not fall:

@@ -57,7 +57,9 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
         # A loss that was rightly zero (GRPO's) died only when its gradients did.
         onset = max(onset, int(loss.steps.searchsorted(norms.steps[broke])))
     # With the Trainer's filter off, a batch without labels shows as NaN beside a norm of 0.
-    if not len(dead := loss[onset:]) or (not onset and len(norms) and not norms.values.any()):
+    if not len(dead := loss[onset:]) or (
+        not onset and len(norms) and not norms.values.any() and facts.run.is_trainers
+    ):
         return
     if len(dead) == 1 and non_finite(loss[:onset]).any():
         # It has come back before.
@@ -84,6 +86,7 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
         if facts.run.source.format == "console" and len(loss) < 5 and min(before, default=0) > 0.5
         else min_rows
     )
+    least = 2 if len(norms) and not (onset or norms.values.any() or facts.run.is_trainers) else least
     is_short = len(dead) < least and np.isfinite(dead.values).all()
     # The Trainer's loss of 0 from the first row has a rule of its own.
     sudden = sudden or not (onset or facts.run.is_trainers)

@@ -185,6 +185,14 @@ def _stall(facts: Facts) -> str | None:
 def _settles_at_chance(facts: Facts, chance: float, within: float) -> str | None:
     """A fall from a poor start to ln K only unlearns the new head's bias."""
     later, accuracy = facts.loss.values[len(facts.loss) // 2 :], outcomes.accuracy(facts)
+    classes, trend = round(math.exp(min(facts.loss.values[0], 2.5))), facts.trend(facts.loss)
+    is_guess = classes > 1 and abs(facts.loss.values[0] / math.log(classes) - 1) < 0.015
+    if is_guess and len(later) > 14 and outcomes.gain(facts, facts.loss) < 0.06 and abs(trend.change) < 0.005:
+        return (
+            f"The loss starts at that of a guess among {classes} classes, and stays near "
+            f"{number(mean(later))}, "
+            "which knowing how common each is would give."
+        )
     if not accuracy or accuracy.values.max() > math.exp(-chance) + 0.15 or outcomes.learned_well(facts):
         return None
     if abs(mean(later) / chance - 1) > within or np.abs(later / chance - 1).max() > 3 * within:

@@ -103,6 +103,8 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
     # Four rises in a row are no scatter, however few the evaluations.
     if len(held_out) > 4 and (np.diff(held_out.values[-5:]) > 0).all() and not holds_up:
         factor = min(factor, 2)
+    if facts.scores and all(outcomes.never_as_good_again(facts, one, 0.02) for one in (signal, facts.score)):
+        factor = 1
     is_clear = outcomes.is_confirmed(facts, signal, rise) and rise.size > factor * min_rise
     if outcomes.score_excuses(facts, best, rise):
         advice = Do(f"Judge, and choose the checkpoint, by {facts.score.name}.")
