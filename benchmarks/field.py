@@ -21,8 +21,8 @@ LABELS = [
 ]
 
 
-def log_of(label: dict, folder: Path) -> Path:
-    path = folder / label["id"] / "trainer_state.json"
+def log_of(label: dict, folder: Path, name: str = "trainer_state.json") -> Path:
+    path = folder / label["id"] / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         address = quote("{repo}/{commit}/{path}".format(**label))

@@ -11,7 +11,19 @@ SCORER = Path(__file__).parents[2] / "shared" / "tools" / "score.py"
 
 @pytest.mark.skipif(not SCORER.exists(), reason="the corpus of real logs is not beside the checkout")
 @pytest.mark.parametrize(
-    "section", ["reference", "recipe", "faults", "fresh", "excerpts", "invariance", "formats", "forecast"]
+    "section",
+    [
+        "reference",
+        "recipe",
+        "faults",
+        "fresh",
+        "excerpts",
+        "invariance",
+        "pastes",
+        "engines",
+        "formats",
+        "forecast",
+    ],
 )
 def test_targets_are_met(section):
     result = subprocess.run([sys.executable, SCORER, section, "--misses"], capture_output=True, text=True)

@@ -278,7 +278,7 @@ def no_better_than_chance(facts: Facts) -> Signal | None:
         if len(score) > 1 and score.measure in _CHANCE_LEVELS:
             # The correlation of a constant is NaN.
             offsets = np.nan_to_num(score.values / (score.full_scale or 1) - _CHANCE_LEVELS[score.measure])
-            if np.abs(offsets).max() < (0.05 if len(score) > 3 else 1e-9):
+            if len(score.finite) and np.abs(offsets).max() < (0.05 if len(score) > 3 else 1e-9):
                 return score
     return None
 
