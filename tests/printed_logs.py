@@ -28,6 +28,9 @@ LOOPS = {
     "the trainer's keys": each(
         "Epoch {e} | Step {s} | Training Loss: {l} | eval_loss: {v} | learning_rate: 0.01"
     ),
+    "short names": each("Epoch {e:02}/10 | tr_loss {l} | va_loss {v}"),
+    "one letter": each("Epoch {e}/10 | loss {l} | vloss {v}"),
+    "a test's error": each("Epoch {e}\n---\nloss: {l}\nTest Error: \n Accuracy: {p:.1f}%, Avg loss: {v} \n"),
     "camel case": each("epoch:{e} trainLoss:{l} valLoss:{v}"),
     "a split that holds": each(
         "epoch {e} train accuracy = {p:.1f}% loss = {l} eval accuracy = {p:.0f}% loss = {v}"

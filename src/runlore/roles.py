@@ -60,7 +60,7 @@ _FILLERS = {
 }  # fmt: skip
 HELD_OUT_WORDS = {
     "eval", "evaluation", "evaluate", "evaluating", "val", "vali", "valid", "validation", "validate",
-    "validating", "dev", "test", "testing", "heldout", "holdout",
+    "validating", "dev", "test", "testing", "heldout", "holdout", "va", "vld", "tst",
 }  # fmt: skip
 # A key with one of these describes a measurement, or a term that need not fall.
 _ASIDES = {
@@ -129,7 +129,8 @@ class Signal(Series):
 @lru_cache(maxsize=4096)
 def words(key: str) -> tuple[str, ...]:
     """Split at marks, spaces and capitals, in lower case."""
-    found = (word.lower() for word in _WORD.findall(key[:200].replace("IoU", "Iou").replace("mAP", "Map")))
+    key = re.sub(r"(?<![A-Za-z])v(?=loss|acc)", "val_", key[:200].replace("IoU", "Iou").replace("mAP", "Map"))
+    found = (word.lower() for word in _WORD.findall(key))
     plain = (word if word == "f1" else word.rstrip("0123456789") for word in found)
     return tuple({"losses": "loss", "accu": "acc"}.get(word, word) for word in plain)
 

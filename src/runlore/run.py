@@ -1,5 +1,6 @@
 """A run as its log records it: metrics held as columns, and the facts around them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -54,6 +55,8 @@ class State:
     early_stopping_count: int | None = None
     # The log says in words that training ended as intended.
     has_ended: bool = False
+    # The job had a further fold or stage to train, after the one that this run is.
+    has_more_stages: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,8 @@ class Run:
     harmless: tuple[str, ...] = ()
     # What the last lines on overflow lowered the loss scale to.
     loss_scales: tuple[float, ...] = ()
+    # The places of the runs in the same file whose loss ends as NaN or infinity.
+    broken_runs: tuple[int, ...] = ()
 
     def __getitem__(self, name: str) -> Series:
         if name not in self.metrics and self.logged_as:
@@ -189,7 +194,9 @@ class Run:
 
 def numbered(runs: list[Run]) -> list[Run]:
     """Each with its place among these."""
+    lasts = [run.signal("loss").values[-1:].sum() for run in runs] if len(runs) > 1 else []
+    broken = tuple(place for place, last in enumerate(lasts, 1) if not math.isfinite(last))
     return [
-        replace(run, source=replace(run.source, position=(place, len(runs))))
+        replace(run, source=replace(run.source, position=(place, len(runs))), broken_runs=broken)
         for place, run in enumerate(runs, 1)
     ]

@@ -11,6 +11,7 @@ def judge(facts: Facts, findings: Sequence[Finding]) -> tuple[Outcome, Next]:
     """Health is earned: it takes a signal that shows learning, and no note that puts that in doubt."""
     faults = [finding for finding in findings if finding.reaches("warning")]
     is_cut = facts.progress.status in ("unfinished", "unknown") or any(f.can_resume for f in faults)
+    is_cut |= facts.run.state.has_more_stages
     then: Next = "fix" if not all(f.can_resume for f in faults) else "resume" if is_cut else "done"
     if faults:
         return "faulty", then
@@ -22,6 +23,8 @@ def reason_for_next(report: Report) -> str:
     deciding = [f for f in report.faults if report.next == "resume" or not f.can_resume]
     if finding := next((f for f in deciding if not f.caused_by), next(iter(deciding), None)):
         return f"{finding.rule}: {finding.message.rstrip('.')}. {finding.sequel}"
+    if report.run.state.has_more_stages and report.progress.status == "finished":
+        return f"The job has a further fold or stage to train. {report.verdict}"
     if report.progress.status == "unknown":
         return f"The log does not say how long the run was meant to be. {report.verdict}"
     return (

@@ -30,9 +30,11 @@ PLAIN = Engine(
     lines={
         # As PyTorch's first tutorial prints it, and as boosted trees do.
         r"^\[ *(#), +(#)\](?= [A-Za-z])": r"epoch \1, batch \2,",
+        r"^\[(#/#)\] ?\[(#/#)\]": r"epoch \1, batch \2,",
         r"^\[(#)\]\s+(?=[\w-]*(?:loss|auc|rmse|error))": r"epoch \1, ",
         # A tensor that was printed alone. Its graph can show that it is a loss.
-        r"^tensor\(\[?(-?#|nan|inf)\.?\]?(?:, device=[^,]*)?, grad_fn=<\w*(?:Loss"
+        r"^(#),? (?=tensor\(.*grad_fn=<\w*(?:Loss|Entropy))": r"step \1, ",
+        r"(?:^|(?<=#, ))tensor\(\[?(-?#|nan|inf)\.?\]?(?:, device=[^,]*)?, grad_fn=<\w*(?:Loss"
         r"|Entropy)\w*>\)$": r"loss: \1",
         r"^tensor\(\[?(-?#|nan|inf)\.?\]?(?:, [^()]*)?\)$": r"\1",
         # Chinese, in which many loops print.
@@ -45,5 +47,5 @@ PLAIN = Engine(
         "\u7b2c ?(#) ?(?:\u8f6e|\u4e2a?epoch)": r" epoch \1, ",
     },
     ends=r"(?i:\b(?:early stop(?:ping|ped)?(?: triggered| at\b|[.!]*$)|end of training|finished training"
-    r"|training (?:is )?(?:complete|finished)))",
+    r"|training (?:is )?(?:complete|finished)|improve.{0,80}\bstopping(?: early| training)?[.!]*$))|^Done!$",
 )

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from runlore.report import Progress, Status
-from runlore.roles import TRAINING_ROLES
+from runlore.roles import TRAINING_ROLES, is_loss_term
 from runlore.run import Run
 from runlore.series import NO_SERIES, Series
 from runlore.stats import mean, median, quantile, tail
@@ -30,6 +30,8 @@ def starts_at_beginning(run: Run) -> bool:
         series = run.signal("reward", "loss", "eval_loss") or series
     if run.has_steps:
         return bool(len(series)) and series.steps[0] <= (2 * series.interval if len(series) > 1 else 10)
+    if "epoch_index" in run and np.ptp(run["epoch_index"].values):
+        return True
     epochs = run["epoch"].at(series.steps[:50])
     if not len(epochs) or not np.isfinite(epochs).all():
         return False
@@ -61,7 +63,8 @@ def status_of(run: Run) -> Status:
     if not state.max_steps:
         return "finished" if closed else "unfinished" if run.crash else "unknown"
     # A loop that never sets global_step shows only its last logged row.
-    unlogged = 0 if state.global_step else run.signal(*TRAINING_ROLES).interval
+    rows = run.signal(*TRAINING_ROLES) or next((run[n] for n in run.metrics if is_loss_term(n)), NO_SERIES)
+    unlogged = 0 if state.global_step else rows.interval
     # TRL's PPO and RLOO loops have counted max_steps in other units than their steps.
     all_episodes = "episode" in run and (state.epoch or 0) >= (state.num_train_epochs or math.inf) - 1e-6
     if last + unlogged >= state.max_steps or all_episodes:
@@ -103,6 +106,8 @@ def measure_progress(run: Run, launched_at: int | None, batch: int | None) -> Pr
     if status == "unfinished" and planned and not run.crash:
         stated = run["remaining_time"].finite.values
         left = (planned - last) / speed if speed else float(stated[-1]) if len(stated) else None
-    return Progress(
-        status, last, planned, final_epoch(run), elapsed, left, speed, speed and batch and speed * batch
-    )
+    samples, summary = speed and batch and speed * batch, run.summaries[-1] if runtime else {}
+    if samples and speed and abs(summary.get("train_steps_per_second", 0) - speed) < 0.0005 + 0.002 * speed:
+        # The summary is right here, and allows for each epoch's short last batch.
+        samples = min(samples, summary.get("train_samples_per_second") or samples)
+    return Progress(status, last, planned, final_epoch(run), elapsed, left, speed, samples)

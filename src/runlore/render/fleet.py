@@ -62,4 +62,6 @@ def _harm(row: Row) -> str:
 def _run(row: Row, text: str, screen: Screen) -> list[str]:
     # A path is never wrapped, so that it can be copied.
     name = f" ({row['name']})" if row.get("name") else ""
-    return [f"  {printable(row['path'] + name)}", *screen.wrap(text, "    ")]
+    # A folder can hold many logs of other formats.
+    path = row["log"] if row.get("log") and row.get("format") != "trainer_state" else row["path"]
+    return [f"  {printable(path + name)}", *screen.wrap(text, "    ")]

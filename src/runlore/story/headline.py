@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from runlore.outcomes import evidence_of_learning, is_too_soon, useless_level
 from runlore.recover import Facts
 from runlore.report import Finding, NotChecked, Outcome
-from runlore.roles import TRAINING_WORDS, Signal, is_loss_term, words
+from runlore.roles import TRAINING_WORDS, Signal, is_loss_term, role_of, words
+from runlore.stats import mean
 from runlore.story.course import ends
 from runlore.words import count, listing, number
 
@@ -50,12 +53,29 @@ def verdict(
 
 def _reservation(facts: Facts, findings: Sequence[Finding], signal: Signal) -> str:
     """What a reader of "healthy" should still know about the held-out data."""
+    if broken := facts.run.broken_runs:
+        runs = f"run{'s' * (len(broken) > 1)} {listing([str(place) for place in broken])}"
+        return f" But the loss of {runs} in this file is not finite: see `--run {broken[0]}`."
     if noted := [f.rule for f in findings if f.rule in ("overfitting", "eval-regression")]:
         return f" See the note on {listing(noted)}."
     held_out = next((one for one in (facts.score, *facts.eval_losses) if len(one.finite) > 1), None)
     if held_out and not signal.is_held_out and facts.trend(held_out).change >= 0:
         return f" But {held_out.name} gains nothing on its first evaluations."
+    if not (held_out or facts.run.is_trainers) and (key := _rebounding_term(facts)):
+        return f" But {key} falls and then climbs. If it is held out, pass `--metric '{key}=eval_loss'`."
     return ""
+
+
+def _rebounding_term(facts: Facts) -> str | None:
+    """A loss of no known split that moves as an overfit model's held-out loss does."""
+    for name in filter(is_loss_term, facts.run.metrics):
+        values = facts.run[name].finite.values
+        if name == facts.loss.name or len(values) < 5:
+            continue
+        is_steady = mean(np.diff(values[values.argmin() :]) > 0) > 0.7
+        if is_steady and 0 < values.min() < min(0.8 * values[0], values[-3:].min() / 1.5):
+            return facts.run.logged_as.get(name, name)
+    return None
 
 
 def _what_to_log(facts: Facts) -> str:
@@ -63,6 +83,7 @@ def _what_to_log(facts: Facts) -> str:
     rows = len(facts.main)
     wanted = [f"the {main}" if not rows else f"the {main} more often"] * (rows < _ENOUGH_ROWS)
     names = [name for name in facts.run.metrics if TRAINING_WORDS & {*words(name)} or is_loss_term(name)]
+    names = names or [name for name in facts.run.metrics if not (role_of(name) or "epoch" in name)]
     if names and not facts.run.is_trainers and not facts.run.signal("loss", "reward"):
         keys = listing([facts.run.logged_as.get(name, name) for name in names], last="or")
         return f"If {keys} is the training loss, say so with `--metric NAME=loss`."

@@ -53,7 +53,13 @@ def extent(facts: Facts) -> Iterator[str]:
         yield _in_epochs(facts, kind)
     elif not run.has_steps:
         excerpt = "" if facts.from_start else "an excerpt of "
-        end = " It ends with its closing summary." if progress.status == "finished" else ""
+        end = (
+            ""
+            if progress.status != "finished"
+            else " It ends with its closing summary."
+            if run.summaries
+            else " It ran to its end."
+        )
         yield (
             f"{kind}, seen in {excerpt}{count(run.records, 'row')} without step "
             f"numbers{f', up to {epochs}' if epochs else ''}.{end}"

@@ -78,7 +78,9 @@ class Watcher:
 
     @property
     def is_over(self) -> bool:
-        return self.report is not None and self.report.progress.status in ("finished", "stopped-early")
+        if self.report is None or self.report.run.state.has_more_stages:
+            return False
+        return self.report.progress.status in ("finished", "stopped-early")
 
     @property
     def seconds_left(self) -> float | None:

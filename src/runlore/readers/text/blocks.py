@@ -40,5 +40,7 @@ def of_one_rank(table: Table, trains: Flags) -> Table:
     stretches, losses = 1 + int((np.diff(labels) != 0).sum()), table.dense("loss")[trains]
     are_copies = 2 * len(np.unique(losses)) <= len(labels) == stretches
     if stretches > len(np.unique(labels)) or are_copies:
-        return table.where((ranks != ranks) | (ranks == commonest(labels)))
+        # A NaN on one rank must not go unseen.
+        broken = ranks[trains & (ranks == ranks) & table.having(["loss"]) & ~np.isfinite(table.dense("loss"))]
+        return table.where((ranks != ranks) | (ranks == commonest(broken if len(broken) else labels)))
     return table

@@ -102,7 +102,7 @@ def _printed_runs(
 ) -> _Found:
     groups = [
         group
-        for table in printed_tables(blocks, engine)
+        for table in printed_tables(blocks, engine, notices.stage_headings(scanner.prose))
         for group in grouped([Recording(table)], engine, is_printed=True)
     ]
     if not groups:

@@ -31,11 +31,20 @@ def recordings_of(table: Table) -> list[Recording]:
             charted[found[1]][name] = found[2]
     if not charted:
         return [Recording(table)]
-    axis = {n: "_step" if n.lower() == "step" else n for n in table.columns if not CHARTED.fullmatch(n)}
+    axis = {n: _axis(table, n) for n in table.columns if not CHARTED.fullmatch(n)}
     return [
         Recording(replace(table.where(table.having(own)).renamed(axis | own), logged_as={}), name=run)
         for run, own in charted.items()
     ]
+
+
+def _axis(table: Table, name: str) -> str:
+    """W&B's own "Step" counts calls, unless the loop passed its step: then it moves in even strides."""
+    if name.lower() != "step":
+        return name
+    strides = np.diff(table.columns[name][1])
+    is_passed = len(strides) > 2 and strides.min() > 2 and not np.ptp(strides[:-1])
+    return "step" if is_passed or "step" in map(plain, asked_roles()) else "_step"
 
 
 def _widened(table: Table, label: str, names: dict[str, str]) -> Table:

@@ -24,6 +24,8 @@ _SAVE = re.compile(
     r"([\w./\\:~-]{0,300}(?:checkpoint[-_]\d+|\.(?:pt|pth|ckpt|h5|keras|zip))\b"
     r"|(?<=checkpoint at )(?:iteration +\d+|\d+ \w+)|(?<=after )step \d+)"
 )
+_STAGE = re.compile(r"(?im)^[\W_]{0,40}(stage|phase|fold|trial) ?#?(\d{1,4})\b(?: ?(?:/|of) ?(\d{1,4}))?")
+_GOES_ON = re.compile(r"(?i)^\W{0,40}(?:resum|retry|restart|continuing)")
 # What buffered standard output can still hold when a job dies.
 _MOST_LATE_ROWS = 100
 _BANNER_SETTINGS = {
@@ -50,6 +52,24 @@ def launch_start(prose: Prose, bars: Bars, last_row: int, first_row: int) -> int
     between = bars.between(last_row + 1, first_row + 1)
     marks = prose.matching(RELAUNCH, last_row + 1, first_row) or between.lines[between.done == 0].tolist()
     return int(marks[0] if marks else first_row)
+
+
+def stage_headings(prose: Prose) -> list[int]:
+    """The lines that open "Phase 2" and so on, unless they come round again, as the passes of an epoch do."""
+    lines = prose.matching(_STAGE)
+    numbers = [int(found[2]) for line in lines[:100] for found in _STAGE.finditer(prose.text(line, line + 1))]
+    return lines if len(lines) <= 100 and numbers == sorted({*numbers}) else []
+
+
+def _has_more_stages(prose: Prose, stretch: Stretch, crash: Crash | None) -> bool:
+    """Whether the job had begun or planned more training than its last rows belong to."""
+    headings = stage_headings(prose) if len(stretch.rows) else []
+    if headings:
+        first, last = (_STAGE.findall(prose.text(line, line + 1))[0] for line in (headings[0], headings[-1]))
+        done, planned = int(last[1]) + (int(first[1]) == 0), int(last[2] or 0)
+        if done < planned or (crash and headings[-1] > stretch.rows[-1]):
+            return True
+    return bool(crash and len(stretch.rows)) and ".backward(" in prose.text(stretch.rows[-1], stretch.end)
 
 
 def annotated(runs: list[tuple[Run, list[Stretch]]], prose: Prose) -> list[Run]:
@@ -79,7 +99,9 @@ def annotated(runs: list[tuple[Run, list[Stretch]]], prose: Prose) -> list[Run]:
                 interventions=tuple(item for text in texts for item in from_console(text)),
             )
         )
-        finished[-1] = replace(finished[-1], state=replace(finished[-1].state, has_ended=has_ended))
+        has_more = len(finished) == len(runs) and _has_more_stages(prose, stretch, crash)
+        state = replace(finished[-1].state, has_ended=has_ended, has_more_stages=has_more)
+        finished[-1] = replace(finished[-1], state=state)
     return finished
 
 
@@ -114,6 +136,8 @@ def _aftermath(prose: Prose, stretch: Stretch) -> str:
     start, fatal = int(progress[-1]), set(prose.matching(FATAL, int(progress[0]), int(progress[-1])))
     for line in sorted(fatal.union(prose.matching(TRACEBACK, int(progress[0]), start)), reverse=True)[:200]:
         late_rows = len(np.setdiff1d(rows[rows > line], bars))
+        if prose.matching(_GOES_ON, line, progress[progress >= line][0]):
+            break
         if (bars > line).sum() <= 2 and late_rows <= min(_MOST_LATE_ROWS, (rows <= line).sum()) * (
             line in fatal
         ):

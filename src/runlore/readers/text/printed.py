@@ -11,6 +11,7 @@ from runlore.readers.clocks import TOTAL_EPOCHS, TOTAL_STEPS, leading_rows
 from runlore.readers.columns import Table
 from runlore.readers.text.bars import commonest
 from runlore.readers.text.blocks import joined, of_one_rank
+from runlore.readers.text.crashes import crash_in
 from runlore.readers.text.pairs import BATCH, BATCHES, EPOCH, STEP
 from runlore.readers.text.scanner import Block
 from runlore.readers.text.shapes import DONE, RANK, TOTAL
@@ -37,8 +38,8 @@ _ONE_BATCH = "#one-batch"
 _Family = list[Block]
 
 
-def printed_tables(blocks: list[Block], engine: Engine) -> list[Table]:
-    """One for each stage, such as pre-training and then fine-tuning, that prints lines of its own."""
+def printed_tables(blocks: list[Block], engine: Engine, headings: list[int]) -> list[Table]:
+    """One for each stage, such as pre-training and then fine-tuning, that has a heading or its own lines."""
     named = [_named(block, engine) for block in blocks]
     stages = sorted(filter(_is_stage, _families(named, "loss")), key=lambda family: family[0].lines[0])
     cuts, reach = [0], -1
@@ -46,6 +47,9 @@ def printed_tables(blocks: list[Block], engine: Engine) -> list[Table]:
         if 0 <= reach < family[0].lines[0] and _names_training(family[0]):
             cuts.append(reach + 1)
         reach = max(reach, *(block.lines[-1] for block in family))
+    for heading in headings:
+        if any(2 < b.lines.searchsorted(heading) < len(b) - 2 for family in stages for b in family):
+            cuts = sorted({*cuts, heading})
     tables = []
     for start, end in pairwise([*cuts[:_MOST_STAGES], np.inf]):
         own = [part for block in named if (part := block.between(start, end))]
@@ -216,9 +220,10 @@ def _chosen(blocks: list[Block], leader: _Family) -> list[Block]:
                 kept[block] |= {key for key in block.values if (role_of(key) or [None])[0] == role}
     # A loop that stops at a NaN often says so in a line of another kind.
     for block in (b for b in blocks if b not in leader and b.lines[0] > last and "loss" in b.values):
-        kept[block] |= (
-            {"loss"} if "loss" in leader[0].values and not np.isfinite(block.values["loss"]).any() else set()
-        )
+        # Without a counter it has no place among the rows, and the crash that it tells of is enough.
+        is_told = not block.values.keys() & {STEP, EPOCH} and _rows(leader) > 2 and crash_in(block.shape.text)
+        if "loss" in leader[0].values and not np.isfinite(block.values["loss"]).any() and not is_told:
+            kept[block].add("loss")
     for block in (b for b in blocks if b not in leader and "loss" not in b.values):
         kept[block] |= {
             key for key, own in block.values.items() if is_loss_term(key) and not np.isfinite(own[-1])
@@ -350,6 +355,8 @@ def _each_row_once(table: Table, engine: Engine, is_bar: bool) -> Table:
         kept &= ~((steps == 0) & is_bar & ~np.roll(moves, 1))
         if kept.sum() < 2 < len(kept) and not is_bar and moves.sum() > 1:
             kept = moves
+        elif not is_bar and "loss" in table:
+            kept = _preferring(~np.isfinite(main), kept)
     else:
         kept = ends_epoch | moves | (EPOCH not in table)
     rows = ~leads
@@ -363,6 +370,15 @@ def _each_row_once(table: Table, engine: Engine, is_bar: bool) -> Table:
     )
     repeats = is_bar or engine.repeats_evaluations or 1 < news.sum() < 0.4 * len(news)
     return _each_evaluation_once(table, leading_rows(table), repeats)
+
+
+def _preferring(broken: Flags, lasts: Flags) -> Flags:
+    """Of the rows that ranks print for one step, the last that is broken, or else the last."""
+    rows, places = np.flatnonzero(lasts), np.flatnonzero(broken)
+    rows[rows.searchsorted(places)] = places
+    kept = np.zeros(len(lasts), bool)
+    kept[rows] = True
+    return kept
 
 
 def _each_evaluation_once(table: Table, leads: Flags, repeats: bool) -> Table:

@@ -110,7 +110,7 @@ class Scanner:
             self.feed(_WRAPPED_DICT.sub(_unwrapped, text), may_join=False)
             return
         codes = np.fromiter(map(self._codes.__getitem__, templates), np.int64, len(templates))
-        if any(
+        if self.lines <= self._split_line + _LINES_OF_A_SPLIT or any(
             kind.shape.cells or (kind.shape.split and not kind.shape.slots) or kind.shape.header
             for kind in used
         ):

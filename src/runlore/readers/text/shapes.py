@@ -45,7 +45,7 @@ _TWO_WORDS = re.compile(r"(?i)\b(training|train|validation|valid|val|test|no) (l
 _BAR_AFTER_CELLS = re.compile(rf": +{MARK}%.*")
 _CELL = re.compile(rf"(-?{ANY_MARK}(?:,{MARK})*)(?:/({MARK})|(?::{MARK}){{1,2}}|[A-Za-z%]{{0,2}})")
 _EMPTY_CELLS = ("no log", "all", "-", "", "n/a", "none", "?")
-_SPLIT_ALONE = re.compile(r"(?i)\W*(\w+)(?: (?:set|results?|phase|metrics|stage))?\W*")
+_SPLIT_ALONE = re.compile(r"(?i)\W*(\w+)(?: (?:set|results?|phase|metrics|stage|error))?\W*")
 _TIME_STAMP = re.compile(rf"^{MARK}-\d\d-\d\d\S*(?: {MARK}:\S+)? +(?=\S+  )")
 _PREFIX = re.compile(rf"^.*(?:{MARK}:{MARK}\S*|INFO\W*) ")
 

@@ -65,7 +65,9 @@ def recover_rates(run: Run, from_start: bool) -> RateHistory:
         recipe = settings.from_constant(rates, run, from_start)
         fit = Fit(Schedule("constant", float(rates.values[0])), 0, (), 0, 0)
         return RateHistory(recipe, fit if "lr_scheduler_type" in recipe else None)
-    for explain in (_as_ramp, _as_schedule, _as_reactive, _as_pieces) if run.has_steps else ():
+    # Another loop's rate drops by design, so its pieces would tell of no change of plan.
+    ways = (_as_ramp, _as_schedule, _as_reactive, *[_as_pieces] * run.is_trainers)
+    for explain in ways if run.has_steps else ():
         for reading in readings:
             if history := explain(reading, run):
                 return history

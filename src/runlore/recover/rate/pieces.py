@@ -42,11 +42,15 @@ def split(rates: Observed) -> list[Piece]:
     if not 0 < len(cuts) <= _MOST_JUMPS:
         return []
     pieces: list[Piece] = []
+    unexplained = 0
     for first, end in zip([0, *cuts], [*cuts, len(rates)], strict=True):
         hint = next((piece.match.fit.schedule.warmup for piece in pieces if piece.match), 0)
         pieces.append(_piece(rates[first:end], int(rates.steps[first - 1]) if first else 0, hint))
-    explained = sum(len(piece.rates) for piece in pieces if piece.match or find_ramp(piece.rates))
-    return pieces if explained > len(rates) / 2 and any(piece.match for piece in pieces) else []
+        if not (pieces[-1].match or find_ramp(pieces[-1].rates)):
+            unexplained += end - first
+        if 2 * unexplained >= len(rates):
+            return []
+    return pieces if any(piece.match for piece in pieces) else []
 
 
 def _piece(rates: Observed, previous_step: int, warmup_hint: float) -> Piece:

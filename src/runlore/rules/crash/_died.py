@@ -41,8 +41,10 @@ def died(
 ) -> Finding:
     crash, last = facts.run.crash, facts.progress.last_step
     assert crash is not None
-    is_over = facts.progress.status == "finished"
-    when = "after training had ended" if is_over else f"after {place_of(facts)}" * bool(last)
+    is_finished = facts.progress.status == "finished"
+    is_over = is_finished and not facts.run.state.has_more_stages
+    when = f"after {place_of(facts)}" * bool(last)
+    when = "after training had ended" if is_over else "in the stage after this run" if is_finished else when
     quote = f": {crash.line}" if crash.line else ", and the log ends before the error itself."
     message = f"The job {how}{' ' * bool(when)}{when}{_ranks(crash)}{quote}"
     if crash.times > 1:
