@@ -167,11 +167,12 @@ def score_excuses(facts: Facts, since: int, setback: Setback) -> bool:
 
 
 def later_best_score(facts: Facts, since: int) -> int | None:
-    """The step of the task's best score, if that is a point better than any up to this step."""
+    """The step of the task's best score, if the run picked it or it is a point better than any till then."""
     if len(then := facts.score.finite.between(0, since)):
         heights = facts.trend(facts.score).curve.heights
-        if heights.min() < heights[: len(then)].min() - 0.01:
-            return int(facts.score.finite.steps[heights.argmin()])
+        top = int(facts.score.finite.steps[heights.argmin()])
+        if heights.min() < heights[: len(then)].min() - 0.01 * (top != facts.run.state.best_checkpoint_step):
+            return top
     return None
 
 
@@ -192,7 +193,7 @@ def overfits(facts: Facts, signal: Signal) -> bool:
     since = int(signal.finite.steps[best_row(signal)])
     leaps = np.diff(facts.trend(signal).curve.heights).max() > math.log(8 if len(facts.loss) else 1.8)
     is_other = leaps or collapsed_score(facts) or at_chance(facts) or never_gained(facts, signal)
-    return fits_closer(facts, since) and not is_other
+    return fits_closer(facts, since) and not is_other and not no_better_than_chance(facts)
 
 
 def never_gained(facts: Facts, signal: Signal) -> bool:

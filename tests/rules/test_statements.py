@@ -193,3 +193,31 @@ def test_a_spike_that_healed_is_not_the_cause_of_later_overfitting():
     )
     causes = {finding.rule: finding.caused_by for finding in explain(state).faults}
     assert causes == {"loss-spike": None, "overfitting": None}
+
+
+def test_an_overflow_among_zero_gradients_does_not_move_their_onset():
+    norm = after(200, lambda s: nan if s == 300 else 0, 1)
+    [finding] = explain(make_state(metrics={"grad_norm": norm, "loss": after(200, LOSS(200), LOSS)})).faults
+    assert (finding.rule, finding.spans[0][0]) == ("zero-gradient", 200)
+    assert "there were gradients at first" in finding.causes[0]
+
+
+def test_evaluations_that_are_nan_are_counted_beside_the_best():
+    told = story(make_state(evaluations={"eval_loss": after(120, nan, descent)}))
+    assert "eval_loss is not finite at 8 of 10 evaluations. Otherwise it goes from" in told
+
+
+def test_the_metric_that_chose_the_best_checkpoint_is_the_score_whatever_its_name():
+    scores = {"eval_average": lambda s: s / 500, "eval_a_f1": lambda s: s / 900}
+    report = explain(make_state(evaluations=scores, best_metric=0.8))
+    assert report.verdict.startswith("Healthy: eval_average rose")
+
+
+def test_a_steady_descent_has_no_plateau():
+    loss = lambda s: 0.9 - s / 1500 + 0.3 * math.exp(-s / 10) - 0.03 * (s > 300)  # noqa: E731
+    assert "lingers" not in story(make_state(metrics={"loss": loss}))
+
+
+def test_short_last_batches_do_not_count_as_whole_in_the_speed():
+    state = closed(make_state(epochs=100, train_batch_size=8), train_samples_per_second=30.0)
+    assert explain(state).progress.samples_per_second == 30

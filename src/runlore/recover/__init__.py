@@ -20,7 +20,7 @@ from runlore.recover.release import date_release
 from runlore.recover.resumes import find_resumes
 from runlore.recover.selection import selection_settings
 from runlore.report import Disagreement, Event, Progress, Recipe, Release, Setting
-from runlore.roles import TRAINING_ROLES, Signal, is_held_out
+from runlore.roles import TRAINING_ROLES, Signal, is_held_out, role_of
 from runlore.run import Run
 from runlore.stats import Floats, Ints
 from runlore.words import number
@@ -78,6 +78,16 @@ class Facts:
         chosen = self.recipe.get("metric_for_best_model")
         scores = [self._of_training(score) for score in self.run.roles.get("score", ()) if len(score.finite)]
         is_sure = chosen and chosen.certainty != "likely"
+        if (
+            is_sure
+            and chosen
+            and chosen.value in self.run
+            and not role_of(chosen.value)
+            and self.setting("greater_is_better")
+        ):
+            # Its name tells nothing, but the run itself says what it is for.
+            rows = self.run[chosen.value]
+            scores.append(self._of_training(Signal(rows.steps, rows.values, chosen.value, "score")))
         return sorted(scores, key=lambda score: not (is_sure and chosen and chosen.value == score.name))
 
     @cached_property
@@ -167,8 +177,8 @@ def recover(run: Run) -> Facts:
         # An evaluation of the training set logs a train_loss and speeds too, but never this count.
         run = replace(run, summaries=tuple(summary for summary in run.summaries if "total_flos" in summary))
     rates, plan = recover_rates(run, from_start), _plan(run)
-    if not run.is_trainers and (rates.skips or rates.changes):
-        # Only the Trainer is known to hold its schedule at a skipped step. Others' rates drop by design.
+    if not run.is_trainers and rates.skips:
+        # Only the Trainer is known to hold its schedule at a skipped step.
         rates = RateHistory(in_warmup=rates.in_warmup)
     if not plan and (steps := _steps_of_stated_epochs(run, rates)):
         plan = {"max_steps": Setting(steps, "likely", "the schedule's length, and the stated epochs'")}

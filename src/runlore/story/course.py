@@ -8,7 +8,7 @@ from runlore.detect.level import Level
 from runlore.outcomes import best_row
 from runlore.recover import Facts
 from runlore.report import Finding
-from runlore.roles import Signal
+from runlore.roles import Signal, is_loss_term
 from runlore.rules import voids_loss
 from runlore.stats import (
     bin_means,
@@ -21,7 +21,7 @@ from runlore.stats import (
     tail,
     true_spans,
 )
-from runlore.words import number
+from runlore.words import count, listing, number
 
 _BINS = 40
 _MOST_COMPONENTS = 6
@@ -37,6 +37,10 @@ def ends(facts: Facts, signal: Signal) -> tuple[Level, Level]:
 
 def main_metric(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
     logged = (facts.is_reinforcement and facts.run.signal("reward")) or facts.run.signal("loss")
+    if not logged and (terms := [name for name in facts.run.metrics if is_loss_term(name)]):
+        keys = listing([facts.run.logged_as.get(name, name) for name in terms])
+        yield f"The loss is logged as {keys}, with no total to judge it by."
+        return
     if not logged:
         interval = facts.run.state.logging_steps or 0
         why = f": `logging_steps` is {interval:,}, beyond its last step" * (
@@ -115,7 +119,8 @@ def _second_wind(facts: Facts, series: Signal) -> Iterator[str]:
             epoch > 0.8 and min(epoch % 1, -epoch % 1) < 0.15
         )
         is_large = later > max(0.2 * (levels[0] - levels[-1]), 10 * noise(levels), 0.1 * abs(level))
-        if last - first >= 4 and last < len(gains) - 3 and is_flat and is_large:
+        is_slower = (levels[first] - level) / (last + 1 - first) < 0.5 * later / (_BINS - 2 - last or 1)
+        if last - first >= 4 and last < len(gains) - 3 and is_flat and is_large and is_slower:
             yield (
                 f"It lingers near {number(sign * median(levels[first : last + 2]), 2)} from about "
                 f"{facts.at(_round(steps[first]))} to {_round(steps[last + 2]):,}, "
@@ -137,28 +142,28 @@ def held_out(facts: Facts) -> Iterator[str]:
         # As many digits as it takes for different values to read differently.
         digits = next((d for d in (3, 4, 5) if len({number(v, d) for v in picked}) == len(set(picked))), 6)
         first, best, last = (number(value, digits) for value in picked)
+        subject, missing = signal.name, len(signal) - len(rows)
+        if missing:
+            subject += f" is not finite at {missing:,} of {count(len(signal), 'evaluation')}. Otherwise it"
         if len(rows) == 1:
-            yield f"{signal.name} is {last} at {facts.at(rows.steps[0])}."
+            yield f"{subject} is {last} at {facts.at(rows.steps[0])}."
         elif not np.ptp(rows.values):
-            yield (
-                f"{signal.name} is {last} at every "
-                f"evaluation{' that gave a number' * (len(rows) < len(signal))}."
-            )
+            yield f"{subject} is {last}{' at every evaluation' * (not missing)}."
         elif row and best == last:
-            yield f"{signal.name} goes from {first} to {last}, its best."
+            yield f"{subject} goes from {first} to {last}, its best."
         else:
             where = (
                 f"starts at {first}, is best at {facts.at(rows.steps[row])}"
                 if row
                 else "is best at its first evaluation"
             )
-            is_stale = rows.steps[-1] < 0.9 * facts.run.last_step
+            is_stale = rows.steps[-1] < 0.9 * facts.run.last_step and not missing
             end = (
                 f"is {last} at its last evaluation, {facts.at(rows.steps[-1])}"
                 if is_stale
                 else f"ends at {last}"
             )
-            yield f"{signal.name} {where}, {best}, and {end}."
+            yield f"{subject} {where}, {best}, and {end}."
 
 
 def components(facts: Facts) -> Iterator[str]:

@@ -2,7 +2,8 @@ import numpy as np
 
 from runlore import outcomes
 from runlore.detect.frozen import frozen
-from runlore.rules._base import DESCENDING, GROUPED, STUCK, WORSE, Facts, Findings, found, rule
+from runlore.rules._base import DESCENDING, GROUPED, STUCK, WORSE, Facts, Findings, Scale, found, rule
+from runlore.rules._settings import bf16
 from runlore.rules._spans import last_good
 from runlore.stats import mean, median
 from runlore.words import count
@@ -19,10 +20,12 @@ def zero_gradient(facts: Facts, *, min_rows: float = 5) -> Findings:
     Causes:
     - Reentrant activation checkpointing with frozen inputs.
     - A frozen adapter, or a loss that was detached and then forced to require a gradient.
+    - Activations saturated, or fp16's loss scale collapsed. If so, there were gradients at first.
     Fix: Call `model.enable_input_require_grads()`, and load adapters with `is_trainable` on.
     Harmless: A norm of 0 beside a loss that clearly falls, which some DeepSpeed stages log.
     """
-    norm = facts.run.signal("grad_norm")
+    # An overflow among the zeros does not end them.
+    norm = facts.run.signal("grad_norm").finite
     if not (rows := len(zeros := frozen(norm, 0))):
         return
     since, onset = int(zeros.steps[0]), len(norm) - rows
@@ -46,7 +49,9 @@ def zero_gradient(facts: Facts, *, min_rows: float = 5) -> Findings:
         yield found(
             "error" if rows >= least else "note",
             f"grad_norm is exactly 0 from {facts.at(since)} on ({count(rows, 'row')}), though {why}.",
+            *[*bf16(facts), Scale("learning_rate", 1 / 3)] * bool(onset),
             spans=[zeros.span()],
+            holds=[False, False, True] if onset else [None, None, False if facts.from_start else None],
             good_until=last_good(facts, norm, onset),
             doubt=True,
             rows=rows,

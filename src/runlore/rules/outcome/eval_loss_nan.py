@@ -14,7 +14,7 @@ def eval_loss_nan(facts: Facts, *, min_share: float = 0.25) -> Findings:
     Signature: `eval_loss` is not finite at the last evaluation, or at `min_share` of them (a note if fewer).
     Causes:
     - An evaluation batch has no labelled token, usually after truncation. If so, every evaluation is NaN.
-    - fp16 overflow in evaluation. If so, only some evaluations are NaN.
+    - fp16 overflow in evaluation. If so, only some evaluations are NaN, or training overflows too.
     - A held-out sample holds a NaN, or the normalisation's running statistics do.
     Fix: Drop or shorten held-out rows whose answer lies beyond `max_length`. Until then, choosing the best
     checkpoint or stopping early by that loss is blind.
@@ -28,13 +28,23 @@ def eval_loss_nan(facts: Facts, *, min_share: float = 0.25) -> Findings:
             )
             advice: list[Action] = [*bf16(facts), Do("Evaluate a checkpoint from there in fp32.")]
             is_text = facts.run.is_trainers
+            # Where training itself overflows, that can spoil every evaluation too.
+            is_unlabelled = is_always and is_text and not non_finite(facts.run.signal("grad_norm")).any()
             advice += [Do("Look for NaN in the held-out data.")] * (not is_text)
             yield found(
                 "warning" if broken[-1] or mean(broken) >= min_share else "note",
                 f"{signal.name} is {number(signal.values[broken][0])} at {how_often}.",
-                *([] if is_always and is_text else advice),
+                *(
+                    []
+                    if is_unlabelled
+                    else [*advice, *[Do(eval_loss_nan.page.fix)] * (is_always and is_text)]
+                ),
                 spans=spans_of(signal, broken),
-                holds=[is_always, not is_always and bool(bf16(facts)), None]
+                holds=[
+                    is_unlabelled or (None if is_always else False),
+                    None if is_always else bool(bf16(facts)),
+                    None,
+                ]
                 if is_text
                 else [False, None, None],
                 metric=signal.name,

@@ -102,7 +102,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
             spans=[loss.span()],
             holds=[
                 (rate <= low or None) if is_low else False if rate else None,
-                is_high,
+                is_high or (False if rate else None),
                 None,
                 None,
             ],
@@ -115,7 +115,7 @@ def _checks(facts: Facts) -> list[Do]:
     return [
         Do("Try to fit one batch."),
         Do("If that fails, check that the optimiser has the model's weights, and that the loss gets logits."),
-        Do("If it works, check the labels, and make `learning_rate` ten times lower."),
+        Do("If it works, check the labels, and try `learning_rate` ten times lower, then higher."),
     ]
 
 

@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 
 from runlore import outcomes
+from runlore.recover.selection import evaluation_scores
 from runlore.report import Action
 from runlore.rules._base import (
     DESCENDING,
@@ -64,6 +65,8 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
             Do(
                 f"Choose the checkpoint by {facts.score.name}, and log a held-out loss too."
                 if facts.scores
+                else "Log a held-out loss too."
+                if evaluation_scores(facts.run)
                 else f"{evaluate_by_steps(facts)}: without them the log cannot tell."
             ),
             epochs=epochs,

@@ -55,7 +55,7 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Findings:
         severity,
         f"{f'{percent(share)} of' if is_logged else 'Nearly all'} completions are cut "
         f"off{f' at {cap:,.0f} tokens' if cap else ''} "
-        f"in the later half of the log, so their answers go unseen.",
+        f"in the later half of the log, so whatever they would end with goes unseen.",
         *[longer] * (not onset),
         Do(completions_hit_cap.page.fix),
         spans=[clipped.span(onset)],

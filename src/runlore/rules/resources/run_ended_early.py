@@ -52,7 +52,7 @@ def run_ended_early(facts: Facts, *, min_share: float = 0.02) -> Findings:
         rates = run.signal("learning_rate").finite.values
         share = ratio(rates[-1], rates.max()) if facts.setting("schedule_steps") and len(rates) else 0
         missed = (
-            f" The learning rate was still at {percent(share)} of its peak, so the model missed the gain "
+            f" The last logged learning rate is {percent(share)} of its peak, so the model missed the gain "
             "of the decay."
         )
         advice_if_meant = shorter_run(facts, last, "if this length was meant")
