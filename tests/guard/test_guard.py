@@ -1,10 +1,10 @@
 """The guard in real Trainer runs. CI runs this file on the last transformers 4 as well."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
+from guarded_runs import STEPS, actions, bench, blow_up, held_out_loss, names, saving, trained, weights
 from transformers import TrainerCallback
 
 import runlore
@@ -13,45 +13,6 @@ from runlore.guard.snapshots import Snapshots
 from runlore.live.monitor import Monitor
 
 from lab import benches
-
-STEPS = 100
-
-
-def bench(folder, *guards, **arguments):
-    short = {"max_steps": STEPS, "warmup_steps": 5, "eval_strategy": "no", "logging_steps": 500}
-    return benches.Bench(folder, folder, 0, short | arguments, lambda: list(guards))
-
-
-def saving(every=20, **more):
-    return {"save_strategy": "steps", "save_steps": every, **more}
-
-
-def trained(trainer):
-    trainer.train()
-    return trainer
-
-
-def weights(trainer):
-    return torch.cat([tensor.detach().flatten() for tensor in trainer.model.parameters()])
-
-
-def held_out_loss(trainer):
-    return trainer.evaluate()["eval_loss"]
-
-
-def actions(trainer):
-    record = trainer.state.stateful_callbacks.get("runlore.Guard", {"actions": []})
-    return [(item["action"], item["step"]) for item in record["actions"] if item["action"] != "warning"]
-
-
-def blow_up(trainer, *steps):
-    for step in steps:
-        benches.with_jolt(trainer, range(step, step + 1), 3.0)
-    return trainer
-
-
-def names(folder):
-    return sorted(path.name for path in Path(folder).iterdir() if path.is_dir())
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +45,7 @@ def test_stop_ends_a_blow_up_and_keeps_the_last_good_checkpoint(tmp_path):
     assert guard.stopped and trainer.state.global_step == 82
     # The one of step 60 was saved before the loss could show anything.
     assert guard.last_good_checkpoint == tmp_path / "checkpoint-55"
-    assert "ruined-checkpoint-60" in names(tmp_path) and "checkpoint-65" not in names(tmp_path)
+    assert "_ruined-checkpoint-60" in names(tmp_path) and "checkpoint-65" not in names(tmp_path)
     assert trainer.args.save_total_limit == 1
     report = runlore.explain(tmp_path)
     assert report.verdict == "Went wrong: divergence."
@@ -236,9 +197,6 @@ def test_snapshots_are_exact_and_few(tmp_path):
     for _ in range(2):
         snapshots.restore(34)
         assert all(torch.equal(tensor, after[name]) for name, tensor in step().items())
-    model(torch.full((8, 4), torch.nan))
-    snapshots.mend_statistics()
-    assert model[1].running_mean.isfinite().all()
 
 
 def test_under_another_loop_it_judges_the_logged_rows(tmp_path, capsys):
@@ -286,7 +244,7 @@ def test_a_blow_up_in_the_last_steps_is_no_success_and_nothing_is_lost(tmp_path)
     for _ in range(2):
         trained(blow_up(bench(tmp_path, guard := Guard("stop"), **saving(50)).supervised(), 90))
         assert guard.stopped and guard.last_good_checkpoint == tmp_path / "checkpoint-50"
-    assert names(tmp_path) == ["checkpoint-50", "ruined-2-checkpoint-100", "ruined-checkpoint-100"]
+    assert names(tmp_path) == ["_ruined-2-checkpoint-100", "_ruined-checkpoint-100", "checkpoint-50"]
     assert runlore.explain(tmp_path).verdict == "Went wrong: divergence."
 
 

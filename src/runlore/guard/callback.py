@@ -4,18 +4,16 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from transformers import TrainerCallback
 
-from runlore.config import checked_ignore, checked_options
-from runlore.errors import RunloreError
-from runlore.guard.duty import Duty, Settings, say
+from runlore.guard.core import checked_settings, say_failed
+from runlore.guard.duty import Duty
 from runlore.guard.probe import calling_trainer
 from runlore.guard.ranks import Ranks
 from runlore.live.referee import Mode, Order
 from runlore.report import Finding
-from runlore.words import first_line
 
 
 class Guard(TrainerCallback):
@@ -36,14 +34,7 @@ class Guard(TrainerCallback):
         ignore: Iterable[str] = (),
         options: Mapping[str, Mapping[str, float]] | None = None,
     ) -> None:
-        if mode not in get_args(Mode):
-            raise RunloreError(f'mode must be "warn", "stop" or "recover", not {mode!r}')
-        for name, value in (("max_tries", max_tries), ("snapshot_memory", snapshot_memory)):
-            if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
-                raise RunloreError(f"{name} must be a number of at least 0, not {value!r}")
-        self._settings = Settings(
-            mode, max_tries, snapshot_memory, checked_ignore(ignore), checked_options(options or {})
-        )
+        self._settings = checked_settings(mode, max_tries, snapshot_memory, ignore, options)
         self._duty: Duty | None = None
         self._on_duty = self._failed = False
 
@@ -65,7 +56,7 @@ class Guard(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # An exception may have ended the last call of `train()` before it was told.
         self._stand_down()
-        self._ranks, self._duty, self._failed, obstacle = Ranks(args), None, False, None
+        self._ranks, self._duty, self._failed, obstacle = Ranks(args.device), None, False, None
         with self._contained():
             self._duty = Duty(self._settings, calling_trainer(), args, state, self._ranks.is_leader)
             self._duty.check_resume()
@@ -77,7 +68,7 @@ class Guard(TrainerCallback):
             self._stand_down()
         elif obstacles and self._duty:
             with self._contained():
-                self._duty.fall_back_to_stop(obstacle or "another process has no room for snapshots")
+                self._duty.core.fall_back_to_stop(obstacle, self._ranks.is_leader)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not (self._on_duty and self._duty and self._duty.probe):
@@ -123,8 +114,13 @@ class Guard(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._on_duty and self._duty:
+            ended_well = False
             with self._contained():
-                self._duty.finish()
+                ended_well = self._duty.ended_well()
+            if getattr(args, "save_on_each_node", False):
+                ended_well = bool(self._ranks.sums(ended_well)[0])
+            with self._contained():
+                self._duty.finish(ended_well)
         self._stand_down()
 
     def _obey(self, order: Order | None, control: Any) -> None:
@@ -143,8 +139,7 @@ class Guard(TrainerCallback):
         except Exception as error:
             if not self._failed:
                 with suppress(Exception):
-                    cause = f"{type(error).__name__}: {first_line(error)}"
-                    say(f"runlore guard failed ({cause}). Training goes on without it.")
+                    say_failed(error)
             self._failed = True
 
     def _stand_down(self) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from runlore.files import write_text
+from runlore.guard.patches import Patches
 from runlore.live.history import History
 from runlore.live.monitor import Monitor
 from runlore.readers.folders import checkpoints_in
@@ -21,25 +22,39 @@ _TRUSTED_AFTER_STEPS = 100
 class Checkpoints:
     """Those of this run: the ones that it resumed among, and the ones that it has saved since."""
 
-    def __init__(self, args: Any, state: Any) -> None:
-        self._args, self._state = args, state
+    def __init__(self, folder: Path, trainer: Any, args: Any, state: Any) -> None:
+        self._folder, self._args, self._state = folder, args, state
         self._resumed_at: int = state.global_step
         self._saved: set[int] = set()
         self._limit: int | None = getattr(args, "save_total_limit", None)
-        self._is_rotating = False
+        self._is_rotating, self._patches = False, Patches()
+        for name in ("save_model", "_push_from_checkpoint") if trainer and self._limit else ():
+            self._patches.wrap(trainer, name, self._with_own_limit)
+
+    def _with_own_limit(self, save: Any, *arguments: Any, **options: Any) -> Any:
+        """These write the arguments to disk."""
+        held, self._args.save_total_limit = self._args.save_total_limit, self._limit
+        try:
+            return save(*arguments, **options)
+        finally:
+            self._args.save_total_limit = held
+
+    def release(self) -> None:
+        self._put_limit_back()
+        self._patches.undo()
 
     def before_save(self) -> None:
         """The Trainer's rotation goes by age alone, so it is held off for this save."""
         if self._limit:
             self._args.save_total_limit, self._is_rotating = self._limit + len(self._all()) + 1, True
 
-    def put_limit_back(self) -> None:
+    def _put_limit_back(self) -> None:
         if self._is_rotating:
             self._args.save_total_limit = self._limit
 
     def after_save(self) -> None:
         self._saved.add(self._state.global_step)
-        self.put_limit_back()
+        self._put_limit_back()
 
     def rotate(self, *, cautiously: bool) -> None:
         """If `cautiously`, also spare the newest trusted one, the next in line, and the last but one."""
@@ -61,10 +76,10 @@ class Checkpoints:
         return next((path for saved, path in reversed(self._own().items()) if saved <= step), None)
 
     def set_aside(self, last_good_step: int) -> None:
-        """Rename those after that step, so that neither a resume nor the rotation counts them."""
+        """Rename those after that step, so that no resume, rotation or push to the Hub takes them."""
         for step, path in self._own().items():
             if step > last_good_step and path.name != self._best:
-                names = (f"ruined-{f'{times}-' * (times > 1)}{path.name}" for times in count(1))
+                names = (f"_ruined-{f'{times}-' * (times > 1)}{path.name}" for times in count(1))
                 path.rename(next(aside for aside in map(path.with_name, names) if not aside.exists()))
 
     @property
@@ -72,7 +87,7 @@ class Checkpoints:
         return Path(self._state.best_model_checkpoint or "").name
 
     def _all(self) -> dict[int, Path]:
-        return dict(checkpoints_in(Path(self._args.output_dir)))
+        return dict(checkpoints_in(self._folder))
 
     def _own(self) -> dict[int, Path]:
         return {

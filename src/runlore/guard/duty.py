@@ -1,40 +1,21 @@
 """A guard's work during one call of `trainer.train()`, in one process."""
 
-import math
-import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from runlore.files import replacing
 from runlore.guard import checkpoints
+from runlore.guard.core import Core, Settings, say
 from runlore.guard.probe import Probe, why_no_restore
-from runlore.guard.snapshots import NoRoom, Snapshots, lower_rate
+from runlore.guard.snapshots import lower_rate
 from runlore.live.history import History, as_row, evaluates, trains
 from runlore.live.monitor import Monitor
-from runlore.live.referee import RATE_FACTOR, Mode, Order, Referee
+from runlore.live.referee import RATE_FACTOR, Order, Referee
 from runlore.readers.arguments import given_by
 from runlore.readers.guard_record import RECORD_KEY, as_line, as_record, from_record
 from runlore.readers.trainer_state import state_from
-from runlore.rules import NAN_RULE
-from runlore.words import printable
-
-
-@dataclass(frozen=True)
-class Settings:
-    mode: Mode
-    max_tries: int
-    snapshot_memory: int
-    ignore: tuple[str, ...]
-    options: Mapping[str, Mapping[str, float]]
-
-
-def say(text: str) -> None:
-    # Through tqdm, which keeps its bar whole.
-    tqdm.write(printable(text), file=sys.stderr)
 
 
 class Duty:
@@ -43,24 +24,28 @@ class Duty:
     def __init__(self, settings: Settings, trainer: Any, args: Any, state: Any, is_leader: bool) -> None:
         self._settings, self._trainer, self._args, self._state = settings, trainer, args, state
         self._is_leader = is_leader
+        # A search gives each trial a folder of its own.
+        trial = getattr(trainer, "_trial", None)
+        self._folder = Path(args.output_dir if trial is None else trainer._get_output_dir(trial))
+        # With `save_on_each_node`, more than the leader.
+        self._saves = getattr(args, "should_save", is_leader)
         record = (getattr(state, "stateful_callbacks", None) or {}).get(RECORD_KEY, {})
         # A stop that was saved has been overruled by resuming.
         earlier = [item for item in from_record(record) if item.action != "stop"]
         self.referee = Referee(settings.mode, self._monitor(), settings.max_tries, earlier)
         self.referee.has_changed = bool(record)
-        # What keeps it from restoring also keeps it from seeing, and withholding, an update.
-        self._obstacle = why_no_restore(trainer)
-        self._snapshots: Snapshots | None = None
-        self._turned_filter_on = False
-        self._checkpoints = checkpoints.Checkpoints(args, state)
-        self._rate_factor = self.referee.rate_factor
-        self._order = Order()
-        # This step's loss, gradient norm and rate.
-        self._measured: tuple[float, float | None, float] = (math.nan, math.nan, math.nan)
-        self._withheld = self._save_is_owed = self._evaluation_is_owed = self.stopped = False
-        self._last_snapshot = state.global_step
+        model, optimizer = (trainer.model, trainer.optimizer) if trainer else (None, None)
+        self.core = Core(settings, self.referee, model, optimizer, why_no_restore(trainer), state.global_step)
+        self._checkpoints = checkpoints.Checkpoints(self._folder, trainer, args, state)
+        self._rate_factor, self._rate = self.referee.rate_factor, 0.0
+        self._turned_filter_on = self._save_is_owed = self._evaluation_is_owed = self.stopped = False
         self.last_good_checkpoint: Path | None = None
-        self.probe = Probe(trainer, sees_gradients=not self._obstacle) if trainer else None
+        # What keeps it from restoring also keeps it from seeing the gradients.
+        self.probe = Probe(trainer, sees_gradients=not self.core.obstacle) if trainer else None
+
+    @property
+    def _order(self) -> Order:
+        return self.core.order
 
     def _monitor(self) -> Monitor:
         step, history, resumes = self._state.global_step, History(), list[int]()
@@ -87,65 +72,30 @@ class Duty:
     def check_resume(self) -> None:
         """No log shows this, and the loss often hardly does."""
         optimizer, step = self._trainer and self._trainer.optimizer, self._state.global_step
-        if step and not self._obstacle and "betas" in optimizer.param_groups[0] and not optimizer.state:
+        if step and not self.core.obstacle and "betas" in optimizer.param_groups[0] and not optimizer.state:
             self.referee.warn(
                 step, "The run was resumed without the optimiser's state, so Adam starts afresh."
             )
 
     def prepare_to_restore(self, processes: int) -> str | None:
         """Take the first snapshot, or say why there can be none."""
-        if self._obstacle:
-            return self._obstacle
-        trainer, memory = self._trainer, self._settings.snapshot_memory
-        try:
-            self._snapshots = Snapshots(trainer.model, trainer.optimizer, memory, self._folder, processes)
-        except NoRoom as lack:
-            return str(lack)
-        self._snapshots.take(self._state.global_step)
-        if not self._args.logging_nan_inf_filter:
+        obstacle = self.core.prepare_to_restore(self._folder, processes)
+        if not obstacle and not self._args.logging_nan_inf_filter:
             # Without it one NaN stays in the Trainer's running total, and in every row after it.
             self._args.logging_nan_inf_filter = self._turned_filter_on = True
-        return None
-
-    def fall_back_to_stop(self, obstacle: str) -> None:
-        self.referee.mode = "stop"
-        if self._snapshots:
-            self._snapshots.discard()
-        self._snapshots = None
-        if self._is_leader:
-            say(f"runlore guard cannot restore this run, because {obstacle}. It falls back to stop.")
+        return obstacle
 
     def before_update(self, loss: float, norm: float | None) -> None:
         assert self.probe is not None
-        group = self._trainer.optimizer.param_groups[0]
-        self._measured = (loss, norm, float(group["lr"]))
-        # fp16's scaler skips such a step itself, and must see it to lower its scale.
-        overflowed = norm is not None and not math.isfinite(norm) and not self.probe.has_scaler
-        overflowed = overflowed and NAN_RULE not in self._settings.ignore
-        self._withheld = (
-            self.referee.mode != "warn" and not self._obstacle and (overflowed or loss > self._order.ceiling)
-        )
-        if self._withheld:
+        self._rate = float(self._trainer.optimizer.param_groups[0]["lr"])
+        if self.core.withholds(loss, norm, self.probe.has_scaler):
             self.probe.withhold_update()
-            if self._snapshots:
-                self._snapshots.mend_statistics()
 
     def judge_step(self, is_last: bool) -> Order | None:
         assert self.probe is not None
-        metrics, step = self.probe.step_metrics(), self._state.global_step
-        if not self._is_leader:
-            return None
-        loss, norm, rate = self._measured
-        snapshots = self._snapshots.steps if self._snapshots else []
-        if self._withheld and (norm is None or math.isfinite(norm)):
-            return self.referee.after_bad_batch(step, loss)
-        if self._withheld:
-            return self.referee.after_nan(step, loss, self.probe.weights_are_finite(), snapshots)
-        row = {"step": step, "epoch": self._state.epoch, "loss": loss, **metrics}
-        row["learning_rate"] = rate / self.referee.rate_factor
-        if norm is not None:
-            row["grad_norm"] = norm
-        return self.referee.after_step(as_row(row), snapshots, is_last)
+        row = {"step": self._state.global_step, "epoch": self._state.epoch, **self.probe.step_metrics()}
+        row["learning_rate"] = self._rate / self.referee.rate_factor
+        return self.core.judge(row, is_last) if self._is_leader else None
 
     def judge_row(self, logs: Mapping[str, Any]) -> Order | None:
         """A logged row is judged only where the steps themselves cannot be measured."""
@@ -162,13 +112,9 @@ class Duty:
         return self._order
 
     def carry_out(self, order: Order, control: Any) -> None:
-        self._order, step = order, self._state.global_step
-        if self._snapshots and order.restore is not None:
-            self._snapshots.restore(order.restore)
-            self._last_snapshot = step
-        elif self._snapshots and order.calm and step - self._last_snapshot >= self._snapshots.interval:
-            self._snapshots.take(step)
-            self._last_snapshot = step
+        self.core.carry_out(order, self._state.global_step)
+        if self._saves and order.spoilt_after is not None:
+            self._checkpoints.set_aside(order.spoilt_after)
         if order.lower_rate:
             lower_rate(self._trainer.optimizer, self._trainer.lr_scheduler, RATE_FACTOR)
             self._rate_factor *= RATE_FACTOR
@@ -203,35 +149,38 @@ class Duty:
         self._checkpoints.after_save()
         if self._is_leader:
             checkpoints.save_memory(self._checkpoint(self._state.global_step), self.referee.monitor)
+        if self._saves:
             if self.stopped and not self._order.sound:
-                self._checkpoints.set_aside(self.referee.last_good_step or 0)
+                self._checkpoints.set_aside(self._order.spoilt_after or 0)
             self._checkpoints.rotate(cautiously=True)
 
-    def finish(self) -> None:
-        if not self._is_leader:
-            return
-        if self.stopped:
+    def ended_well(self) -> bool:
+        """The leader's last look at a run that it did not stop."""
+        if not self._is_leader or self.stopped:
+            return False
+        self.referee.monitor.survey(final=True)
+        self.referee.report(self._state.global_step)
+        self._publish()
+        return self._state.global_step >= self._state.max_steps and not self.referee.monitor.standing
+
+    def finish(self, ended_well: bool) -> None:
+        if ended_well and self._saves:
+            self._checkpoints.rotate(cautiously=False)
+        if self.stopped and self._is_leader:
             self._name_last_good_checkpoint()
             # A script that never calls `save_state` would leave no trace of why it ended.
             self._folder.mkdir(parents=True, exist_ok=True)
             with replacing(self._folder / "trainer_state.json") as draft:
                 self._state.save_to_json(str(draft))
-            return
-        self.referee.monitor.survey(final=True)
-        self.referee.report(self._state.global_step)
-        self._publish()
-        if self._state.global_step >= self._state.max_steps and not self.referee.monitor.standing:
-            self._checkpoints.rotate(cautiously=False)
 
     def release(self) -> None:
         """Leave the Trainer as it was found."""
-        self._checkpoints.put_limit_back()
+        self._checkpoints.release()
         if self._turned_filter_on:
             self._args.logging_nan_inf_filter = self._turned_filter_on = False
         if self.probe:
             self.probe.detach()
-        if self._snapshots:
-            self._snapshots.discard()
+        self.core.release()
         if self._trainer and self._rate_factor != 1:
             lower_rate(self._trainer.optimizer, self._trainer.lr_scheduler, 1 / self._rate_factor)
             self._rate_factor = 1
@@ -250,15 +199,9 @@ class Duty:
         referee = self.referee
         for item in referee.news:
             say(as_line(item))
-            if item.action in ("rollback", "stop"):
-                self._checkpoints.set_aside(item.first_step - 1)
         if referee.has_changed and hasattr(self._state, "stateful_callbacks"):
             self._state.stateful_callbacks[RECORD_KEY] = as_record(referee.interventions)
         referee.news, referee.has_changed = [], False
-
-    @property
-    def _folder(self) -> Path:
-        return Path(self._args.output_dir)
 
     def _checkpoint(self, step: int) -> Path:
         return self._folder / f"checkpoint-{step}"

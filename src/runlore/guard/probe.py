@@ -2,12 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from transformers import Trainer
 
+from runlore.guard.core import gradient_norm, whole
+from runlore.guard.patches import Patches
 from runlore.live.history import Row, finite_mean
 
 
@@ -41,28 +43,20 @@ class Probe:
         self._losses: list[Any] = []
         self._norm: Any = None
         self._taken: dict[str, int] = {}
-        self._replaced: list[tuple[Any, str, Any]] = []
-        self._listen(trainer, "training_step", self._losses.append)
-        self._listen(trainer.accelerator, "clip_grad_norm_", lambda norm: setattr(self, "_norm", norm))
+        self._patches = Patches()
+        self._patches.wrap(trainer, "training_step", self._hear_loss)
+        self._patches.wrap(trainer.accelerator, "clip_grad_norm_", self._hear_norm)
 
-    def _listen(self, owner: Any, name: str, hear: Callable[[Any], None]) -> None:
-        method = getattr(owner, name)
+    def _hear_loss(self, step: Any, *arguments: Any, **options: Any) -> Any:
+        self._losses.append(loss := step(*arguments, **options))
+        return loss
 
-        def listened(*arguments: Any, **options: Any) -> Any:
-            result = method(*arguments, **options)
-            hear(result)
-            return result
-
-        self._replaced.append((owner, name, vars(owner).get(name)))
-        setattr(owner, name, listened)
+    def _hear_norm(self, clip: Any, *arguments: Any, **options: Any) -> Any:
+        self._norm = clip(*arguments, **options)
+        return self._norm
 
     def detach(self) -> None:
-        while self._replaced:
-            owner, name, own = self._replaced.pop()
-            if own is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, own)
+        self._patches.undo()
 
     @property
     def has_scaler(self) -> bool:
@@ -73,24 +67,26 @@ class Probe:
 
     def measure(self) -> tuple[float, float | None]:
         """This process's loss for the step, and the gradient norm before clipping."""
-        losses, norm = [float(part) for part in self._losses], self._gradient_norm()
+        found = self._gradient_norm()
+        parts = [torch.as_tensor(part) for part in (*self._losses, *[found] * (found is not None))]
+        # One wait for the device.
+        losses = torch.stack([part.to(parts[0].device).float().reshape(()) for part in parts]).tolist()
+        norm = None if found is None else losses.pop()
         self._losses.clear()
         # A batch without labels has a loss of 0/0, and does no harm to the gradients.
         harmless = norm is not None and math.isfinite(norm)
         return sum(loss for loss in losses if not (harmless and math.isnan(loss))), norm
 
-    def _gradient_norm(self) -> float | None:
+    def _gradient_norm(self) -> Any:
         if self._norm is not None:
-            return float(self._norm.full_tensor() if hasattr(self._norm, "full_tensor") else self._norm)
+            return whole(self._norm)
         if not self._sees_gradients:
             return None
         # transformers 4 takes no norm when it does not clip.
-        norms = [w.grad.float().norm().cpu() for w in self._trainer.model.parameters() if w.grad is not None]
-        scale = self._trainer.accelerator.scaler.get_scale() if self.has_scaler else 1
-        return float(torch.stack(norms).norm()) / scale if norms else 0.0
-
-    def weights_are_finite(self) -> bool:
-        return all(bool(w.isfinite().all()) for w in self._trainer.model.parameters() if w.requires_grad)
+        norm = gradient_norm(self._trainer.model.parameters())
+        return (
+            norm / self._trainer.accelerator.scaler.scale(torch.ones_like(norm)) if self.has_scaler else norm
+        )
 
     def withhold_update(self) -> None:
         if self.has_scaler and self._norm is None:
@@ -107,6 +103,10 @@ class Probe:
         )
         row = {}
         for name, values in (collected or {}).get("train", {}).items():
+            # axolotl keeps them beside the way to reduce them.
+            values = values.get("values") if isinstance(values, Mapping) else values
+            if not isinstance(values, list):
+                continue
             new = [v for v in values[self._taken.get(name, 0) :] if isinstance(v, int | float)]
             self._taken[name] = len(values)
             if new:

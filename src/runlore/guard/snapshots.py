@@ -1,11 +1,19 @@
-"""Copies of the trainable weights and the optimiser's state, in memory or on disk."""
+"""Copies of the trainable weights and the optimiser's state, in memory or on disk.
 
+Of sharded ones, each process keeps its own shard.
+"""
+
+import copy
 import shutil
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from runlore.guard.buffers import Buffers
 
 # Adam keeps two fp32 numbers for each weight.
 _OPTIMISER_BYTES = 8
@@ -20,17 +28,35 @@ class NoRoom(Exception):
     """The message says what is lacking."""
 
 
+@dataclass(frozen=True)
+class _Place:
+    """Stands for a tensor in a snapshot's layout."""
+
+    index: int
+    # Of a shard: the mesh and placements of the whole.
+    sharding: tuple[Any, Any] | None
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+    def filled(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self.sharding:
+            return tensor
+        from torch.distributed.tensor import DTensor
+
+        return DTensor.from_local(tensor, *self.sharding, shape=self.shape, stride=self.stride)
+
+
 class Snapshots:
     def __init__(self, model: Any, optimizer: Any, memory: int, folder: Path, sharers: int) -> None:
         """`memory` bounds all snapshots of this process together. `sharers` processes write to `folder`."""
         self._optimizer = optimizer
-        weights = [weights for weights in model.parameters() if weights.requires_grad]
-        tracking = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
-        self._statistics = [buffer for module in tracking for buffer in module.buffers(recurse=False)]
-        self._tensors = [*self._statistics, *weights]
-        size = sum(w.numel() * (w.element_size() + _OPTIMISER_BYTES) for w in weights)
+        self._weights = [weights for weights in model.parameters() if weights.requires_grad]
+        self._buffers = Buffers(model)
+        shards = -(-sum(w.numel() * (w.element_size() + _OPTIMISER_BYTES) for w in self._weights) // sharers)
+        size = shards if any(map(is_sharded, self._weights)) else shards * sharers
         self.interval = min(max(size // _BYTES_PER_STEP_APART, _FEWEST_STEPS_APART), _MOST_STEPS_APART)
-        self._kept: dict[int, Any] = {}
+        # For each step, the layout of what was saved, and its tensors unless they are on disk.
+        self._kept: dict[int, tuple[Any, list[torch.Tensor]]] = {}
         self._long_lived: list[int] = []
         self._taken = 0
         self._folder: Path | None = None
@@ -39,7 +65,8 @@ class Snapshots:
             # Room for a checkpoint must be left too.
             if shutil.disk_usage(folder).free < (needed := (_ON_DISK * sharers + 1) * size):
                 raise NoRoom(f"its snapshots need {needed / 2**30:.1f} GiB of disk")
-            self._folder = Path(tempfile.mkdtemp(prefix=".runlore-snapshots-", dir=folder))
+            # The Trainer pushes to the Hub whatever does not begin with an underscore.
+            self._folder = Path(tempfile.mkdtemp(prefix="_runlore-snapshots-", dir=folder))
 
     @property
     def steps(self) -> list[int]:
@@ -53,40 +80,41 @@ class Snapshots:
         for old in self.steps[:-1]:
             if old not in self._long_lived:
                 self._drop(old)
-        live = {"tensors": [t.detach() for t in self._tensors], "optimizer": self._optimizer.state_dict()}
+        tensors: list[torch.Tensor] = []
+
+        def set_aside(tensor: Any) -> _Place:
+            tensors.append(local(tensor.detach()))
+            spec = (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
+            return _Place(len(tensors) - 1, spec, tensor.shape, tensor.stride())
+
+        live = [[*self._buffers.tensors, *self._weights], self._optimizer.state_dict()]
+        layout = _copy(live, torch.Tensor, set_aside)
         if self._folder:
-            torch.save(live, self._folder / f"{step}.pt")
-        self._kept[step] = None if self._folder else _copy(live)
+            torch.save(tensors, self._folder / f"{step}.pt")
+        self._kept[step] = layout, [] if self._folder else [t.to("cpu", copy=True) for t in tensors]
 
     def restore(self, step: int) -> None:
         """Go back to a snapshot, at the present learning rate, and drop the later ones."""
-        saved = self._load(step)
+        (places, state), tensors = self._kept[step]
+        if self._folder:
+            tensors = torch.load(
+                self._folder / f"{step}.pt", map_location="cpu", weights_only=True, mmap=True
+            )
         with torch.no_grad():
-            for tensor, earlier in zip(self._tensors, saved["tensors"], strict=True):
-                tensor.copy_(earlier)
-        groups = self._optimizer.state_dict()["param_groups"]
+            for tensor, place in zip([*self._buffers.tensors, *self._weights], places, strict=True):
+                local(tensor).copy_(tensors[place.index])
         # The optimiser would adopt the snapshot's own tensors, and go on to change them.
+        state = _copy(state, _Place, lambda place: place.filled(tensors[place.index].clone()))
         self._optimizer.load_state_dict(
-            {**saved["optimizer"], "state": _copy(saved["optimizer"]["state"]), "param_groups": groups}
+            {**state, "param_groups": self._optimizer.state_dict()["param_groups"]}
         )
         for later in [kept for kept in self._kept if kept > step]:
             self._drop(later)
-
-    def mend_statistics(self) -> None:
-        """A NaN batch spoils batch normalisation's running averages in the forward pass already."""
-        if self._kept and not all(bool(buffer.isfinite().all()) for buffer in self._statistics):
-            for buffer, earlier in zip(self._statistics, self._load(self.steps[-1])["tensors"], strict=False):
-                buffer.copy_(earlier)
 
     def discard(self) -> None:
         self._kept.clear()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _load(self, step: int) -> Any:
-        if self._folder:
-            return torch.load(self._folder / f"{step}.pt", map_location="cpu", weights_only=True, mmap=True)
-        return self._kept[step]
 
     def _drop(self, step: int) -> None:
         del self._kept[step]
@@ -94,13 +122,27 @@ class Snapshots:
             (self._folder / f"{step}.pt").unlink()
 
 
-def _copy(value: Any) -> Any:
-    """A deep copy with its tensors on the host, where they cost the device nothing."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
+def _copy(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """A deep copy with each value of that kind changed.
+
+    GaLore's state holds objects, which stay in memory.
+    """
+    if isinstance(value, kind):
+        return change(value)
     if isinstance(value, dict):
-        return {key: _copy(item) for key, item in value.items()}
-    return type(value)(map(_copy, value)) if type(value) in (list, tuple) else value
+        return {key: _copy(item, kind, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_copy(item, kind, change) for item in value)
+    return copy.deepcopy(value)
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    own: torch.Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return own
 
 
 def lower_rate(optimizer: Any, scheduler: Any, factor: float) -> None:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from runlore.live.history import Row
 from runlore.live.monitor import Monitor
-from runlore.report import Finding
+from runlore.report import Finding, Severity
 from runlore.rules import NAN_RULE, RULES
 from runlore.run import Intervention
 from runlore.words import count, number
@@ -15,6 +15,7 @@ from runlore.words import count, number
 Mode = Literal["warn", "stop", "recover"]
 
 RATE_FACTOR = 0.5
+BAD_BATCH_RULE = "non-finite-values"
 # A spike often heals by itself, and a stretch of bad batches ends.
 PATIENCE_STEPS, _PATIENCE_ROWS = 20, 3
 # A rollback need not wait where the loss is far worse than an untrained model's.
@@ -38,6 +39,8 @@ class Order:
     sound: bool = True
     # The next step is to be skipped if its loss is above this.
     ceiling: float = math.inf
+    # Checkpoints after this step hold a fault.
+    spoilt_after: int | None = None
 
 
 @dataclass
@@ -117,6 +120,10 @@ class Referee:
             return self._stop(step, good, NAN_RULE, message)
         return self._roll_back(step, good, NAN_RULE, message, snapshots, math.nan)
 
+    def after_scalers_skip(self, step: int, loss: float) -> Order:
+        self._record_skip(step, f"The loss was {number(loss)}, and the loss scaler skipped the step.")
+        return Order(calm=False, sound=self.last_good_step is None, ceiling=self._ceiling)
+
     def after_bad_batch(self, step: int, loss: float) -> Order:
         """This step's update was withheld, since its loss was over the ceiling."""
         self._skipped += 1
@@ -174,7 +181,13 @@ class Referee:
             if rule == "divergence" and loss > usual > 0
             else math.inf
         )
-        return Order(restore=target, lower_rate=bool(tries), calm=False, ceiling=self._ceiling)
+        return Order(
+            restore=target,
+            lower_rate=bool(tries),
+            calm=False,
+            ceiling=self._ceiling,
+            spoilt_after=min(good, step - 1),
+        )
 
     def _tries(self, step: int) -> int:
         """Rollbacks in the present run of trouble, without those for which bad batches were to blame."""
@@ -190,7 +203,9 @@ class Referee:
     def _stop(self, step: int, good: int, rule: str, message: str) -> Order:
         self.last_good_step = good
         self._record(Intervention("stop", step, min(good + 1, step), message, rule))
-        return Order(stop=True, calm=False, sound=False)
+        if not any(finding.rule == rule for finding in self.findings):
+            self._find(rule, "error", step, message)
+        return Order(stop=True, calm=False, sound=False, spoilt_after=min(good, step - 1))
 
     def _record_skip(self, step: int, text: str, rule: str = "") -> None:
         last = self.interventions[-1] if self.interventions else None
@@ -199,6 +214,13 @@ class Referee:
             self.has_changed = True
         else:
             self._record(Intervention("skip", step, step, text, rule))
+            if not rule:
+                self._find(BAD_BATCH_RULE, "warning", step, text)
+
+    def _find(self, rule: str, severity: Severity, step: int, message: str) -> None:
+        """A finding of a single step, which no rule has seen in the rows."""
+        if len(self.findings) < _MOST_INTERVENTIONS:
+            self.findings.append(Finding(severity, message, RULES[rule].page.fix, ((step, step),), rule=rule))
 
     def _close_skips(self) -> None:
         if self._open_skips:

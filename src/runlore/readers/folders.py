@@ -18,7 +18,7 @@ _TRACKED = re.compile(r"events\.out\.tfevents\..*|run-.*\.wandb|metrics\.csv|mlf
 _TRACKER_FOLDERS = ("runs", "logs", "tensorboard", "wandb", "mlruns", "trackio")
 # The Trainer gives each launch a folder of events named for its date and host.
 _LAUNCH = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")
-_CHECKPOINT = re.compile(r"(?:tmp-|ruined-(?:\d+-)?)?checkpoint-(\d{1,15})")
+_CHECKPOINT = re.compile(r"(?:tmp-|_?ruined-(?:\d+-)?)?checkpoint-(\d{1,15})")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".ckpt")
 _LOOSE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".log", ".out", ".err", ".txt", ".gz", ".db")
 _MOST_LOOSE_FILES, _MOST_CONSOLES = 200, 4
@@ -143,7 +143,7 @@ class Search:
                 elif _is_loose(entry) and len(run.loose) < _MOST_LOOSE_FILES:
                     run.loose.append(entry.path)
             elif is_checkpoint(entry.name):
-                if not entry.name.startswith("ruined-"):
+                if not entry.name.startswith(("ruined-", "_ruined-")):
                     self._note_checkpoint(run, entry)
             elif not entry.name.startswith("."):
                 below.append(entry)
