@@ -95,3 +95,13 @@ def test_a_loss_of_no_known_split_that_rebounds_is_pointed_out():
 def test_a_wandb_chart_has_steps_where_the_loop_passed_them(stride, unit):
     rows = "".join(f'"{stride * row}","{loss}"\n' for row, loss in enumerate(LOSS, 1))
     assert load(f'"Step","fox - train/loss"\n{rows}').unit == unit
+
+
+def test_a_remark_with_commas_among_the_rows_is_no_header():
+    remark = "Skipped, since on this batch of the data the loss was odd, as before\nRows 7, 300, 547\n"
+    assert len(load(STEPS.replace("\n", f"\n{remark}", 1))["loss"]) == len(LOSS)
+
+
+def test_a_score_that_only_a_closing_evaluation_gives_is_passed_over():
+    rows = [{"step": 1, "loss": 2.0}, {"step": 2, "eval_f1": float("nan")}, {"step": 2, "eval_f1": 0.5}]
+    assert explain({"log_history": rows}).outcome == "unclear"

@@ -76,7 +76,7 @@ class Facts:
     def scores(self) -> list[Signal]:
         """The held-out scores of the task, led by the one that chose the best checkpoint."""
         chosen = self.recipe.get("metric_for_best_model")
-        scores = [self._of_training(score) for score in self.run.roles.get("score", ()) if len(score.finite)]
+        scores = [self._of_training(score) for score in self.run.roles.get("score", ())]
         is_sure = chosen and chosen.certainty != "likely"
         if (
             is_sure
@@ -88,6 +88,7 @@ class Facts:
             # Its name tells nothing, but the run itself says what it is for.
             rows = self.run[chosen.value]
             scores.append(self._of_training(Signal(rows.steps, rows.values, chosen.value, "score")))
+        scores = [score for score in scores if len(score.finite)]
         return sorted(scores, key=lambda score: not (is_sure and chosen and chosen.value == score.name))
 
     @cached_property

@@ -44,6 +44,10 @@ def spreadsheet_of(sample: str) -> "Spreadsheet | None":
                 header = [cell.strip().removeprefix("'") for cell in cells]
                 below = lines[place + 1 : place + 4]
                 is_title = bool(below) and _is_header([cell.strip() for cell in below[0][1]])
+                # Below other lines, a sentence with commas in it is a remark among a console's rows.
+                is_title |= bool(place) and any(
+                    cell.count(" ") > 6 and not CHARTED.fullmatch(cell) for cell in header
+                )
                 if _has_numbers(header, below, place, separator) and _is_header(header) and not is_title:
                     # What a notebook shows is copied with tabs, and is read as the console's tables are.
                     if separator == "\t" and "Training Loss" in header:
