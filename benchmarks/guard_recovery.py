@@ -4,13 +4,11 @@ python benchmarks/guard_recovery.py [--processes 2] [--seeds 0 1]
 """
 
 import argparse
-import json
 import os
-import socket
-import subprocess
-import sys
-import tempfile
+from functools import partial
 from pathlib import Path
+
+from lab.processes import in_processes
 
 FAULTS = ("none", "nan-batch", "blow-up", "bad-batches")
 
@@ -46,58 +44,18 @@ def trained(folder: Path, fault: str, guarded: bool, seed: int) -> dict:
 
 def launch(processes: int, runs: list[tuple[str, bool, int]]) -> list[list[dict]]:
     """For each process, the result of each run."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {
-        "WORLD_SIZE": processes,
-        "OMP_NUM_THREADS": 1,
-        "GLOO_SOCKET_IFNAME": "lo",
-        "ACCELERATE_USE_CPU": 1,
-    }
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "LOCAL_WORLD_SIZE": processes}
-    with tempfile.TemporaryDirectory() as folder:
-        workers = []
-        for rank in range(processes):
-            own = shared | ({"RANK": rank, "LOCAL_RANK": rank} if processes > 1 else {})
-            environment = os.environ | {name: str(value) for name, value in own.items()}
-            workers.append(
-                subprocess.Popen(
-                    [sys.executable, __file__, "--worker", folder, json.dumps(runs)], env=environment
-                )
-            )
-        try:
-            statuses = [worker.wait(1800) for worker in workers]
-        finally:
-            for worker in workers:
-                worker.kill()
-        if any(statuses):
-            raise RuntimeError(f"the processes ended with {statuses}")
-        return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(processes)]
+    return in_processes(processes, partial(work, runs=runs))
 
 
-def work(folder: Path, runs: list) -> None:
-    if int(os.environ["WORLD_SIZE"]) > 1:
-        import torch
-
-        # Through a file, since torch's own meeting point listens on every interface.
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        torch.distributed.init_process_group(
-            "gloo", (folder / "meeting").as_uri(), rank=rank, world_size=size
-        )
-    results = [trained(folder, *run) for run in runs]
-    (folder / f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(results))
+def work(folder: Path, runs: list) -> list[dict]:
+    return [trained(folder, *run) for run in runs]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
-    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     asked = parser.parse_args()
-    if asked.worker:
-        work(Path(asked.worker[0]), json.loads(asked.worker[1]))
-        return
     runs = [(fault, guarded, seed) for fault in FAULTS for seed in asked.seeds for guarded in (False, True)]
     results = launch(asked.processes, runs)
     print("| Fault | Seed | Unguarded | Guarded | Processes agree |\n|---|---|---|---|---|")

@@ -87,7 +87,7 @@ class Crash:
         return _CRASH_KINDS.get(self.rule, "exception")
 
 
-GUARD_ACTIONS = ("warning", "skip", "rollback", "lower-rate", "new-level", "stop")
+GUARD_ACTIONS = ("warning", "skip", "rollback", "lower-rate", "new-level", "stop", "culprit")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 import torch
-from tqdm import tqdm
 
 from runlore.config import checked_ignore, checked_options
 from runlore.errors import RunloreError
@@ -17,7 +16,7 @@ from runlore.guard.snapshots import NoRoom, Snapshots, is_sharded
 from runlore.live.history import Row, as_row
 from runlore.live.referee import Mode, Order, Referee
 from runlore.rules import NAN_RULE
-from runlore.words import first_line, printable
+from runlore.words import first_line, listing, printable
 
 # So many losses in a row that are not finite are no bad batch, though a loss scaler skips them.
 _MOST_SCALER_SKIPS = 3
@@ -48,12 +47,17 @@ def checked_settings(
 
 
 def say(text: str) -> None:
-    # Through tqdm, which keeps its bar whole.
-    tqdm.write(printable(text), file=sys.stderr)
+    # Through tqdm where it is in use, which keeps its bar whole.
+    write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
+    write(printable(text), file=sys.stderr)
 
 
 def say_failed(error: Exception) -> None:
     say(f"runlore guard failed ({type(error).__name__}: {first_line(error)}). Training goes on without it.")
+
+
+def named_rows(rows: Sequence[int]) -> str:
+    return f"row{'s' * (len(rows) > 1)} {listing([str(row) for row in rows], 12)} of the data set"
 
 
 def whole(tensor: Any) -> torch.Tensor:
@@ -70,6 +74,15 @@ def gradient_norm(weights: Iterable[Any]) -> torch.Tensor:
     norms = [whole(torch.nn.utils.get_total_norm(own)).float() for own in sides if own]
     norm: torch.Tensor = torch.stack(norms).norm() if norms else torch.zeros(())
     return norm
+
+
+def optimisers_obstacle(optimizer: Any) -> str | None:
+    name = type(getattr(optimizer, "optimizer", optimizer)).__name__
+    if "Zero" in name:
+        return "the optimiser is sharded"
+    if "Lomo" in name or "Dummy" in name:
+        return "this optimiser updates the weights during the backward pass"
+    return None
 
 
 class Core:
@@ -89,7 +102,9 @@ class Core:
         self._snapshots: Snapshots | None = None
         self._last_snapshot, self._scaler_skips = step, 0
         self._loss, self._norm = math.nan, cast(float | None, None)
-        self._withheld, self._weights_are_finite = False, True
+        self._withheld, self._was_broken, self._weights_are_finite = False, False, True
+        # Whether this step is not finite, though the weights and the step before were.
+        self.is_first_bad_batch = False
 
     def prepare_to_restore(self, folder: Path, processes: int) -> str | None:
         """Take the first snapshot, or say why there can be none."""
@@ -121,8 +136,12 @@ class Core:
         self._withheld = bool(self._buffers) and not is_scalers and (is_bad or loss > self.order.ceiling)
         if self._buffers and (self._withheld or self._scaler_skips):
             self._buffers.put_back()
-        if overflowed and (self._withheld or self._scaler_skips) and not self.obstacle:
+        is_broken = overflowed and (not is_scalers or bool(self._scaler_skips)) and not self.obstacle
+        # In `warn` nothing is mended, so a look at each later step would only cost time.
+        if is_broken and (self._withheld or not self._was_broken):
             self._weights_are_finite = weights_are_finite(self._model)
+        self.is_first_bad_batch = is_broken and not self._was_broken and self._weights_are_finite
+        self._was_broken = is_broken
         return self._withheld
 
     def judge(self, row: Row, is_last: bool = False) -> Order:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from runlore.guard.core import gradient_norm, whole
+from runlore.guard.core import gradient_norm, optimisers_obstacle, whole
 from runlore.guard.patches import Patches
 from runlore.live.history import Row, finite_mean
 
@@ -27,12 +27,9 @@ def why_no_restore(trainer: Any) -> str | None:
         return "this trainer has a loop of its own"
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled:
         return "DeepSpeed or FSDP shards the optimiser"
-    optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
-    if any(hasattr(weights, "device_mesh") for weights in trainer.model.parameters()) or "Zero" in optimizer:
-        return "the weights or the optimiser are sharded"
-    if "Lomo" in optimizer or "Dummy" in optimizer:
-        return "this optimiser updates the weights during the backward pass"
-    return None
+    if any(hasattr(weights, "device_mesh") for weights in trainer.model.parameters()):
+        return "the weights are sharded"
+    return optimisers_obstacle(trainer.optimizer)
 
 
 class Probe:

@@ -24,6 +24,19 @@ class Ranks:
         sums: list[float] = shared.tolist()
         return sums
 
+    def means(self, values: torch.Tensor) -> list[float]:
+        """With one wait for the device."""
+        if self.count > 1:
+            torch.distributed.all_reduce(values := values.to(self._device))
+        return [value / self.count for value in values.tolist()]
+
+    def gathered(self, value: Any) -> list[Any]:
+        """Each process's."""
+        values = [value] * self.count
+        if self.count > 1:
+            torch.distributed.all_gather_object(values, value)
+        return values
+
     def leaders_order(self, order: Order | None, failed: bool) -> Order | None:
         """The order that the leader gives, or None if the guard of any process has failed."""
         if self.count == 1:

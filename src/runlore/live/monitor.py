@@ -35,6 +35,7 @@ class Monitor:
     resumes: list[int] = field(default_factory=list)
     # True where losses are taken before the Trainer's filter, so that 0.0 never stands for NaN.
     is_unfiltered: bool = False
+    engine: str = Source.engine
 
     def __post_init__(self) -> None:
         # The warnings and errors that stand as of the last look.
@@ -126,7 +127,7 @@ class Monitor:
         # Only the plan holds: what the state says of the run's course is from another moment.
         step = int(rows[-1]["step"])
         state = replace(self.state, global_step=step, epoch=None, told_to_stop=False, best_metric=None)
-        run = as_run(table_of(rows), Source("live", "live"), state)
+        run = as_run(table_of(rows), Source("live", "live", engine=self.engine), state)
         if (
             rules_are_abrupt
             and self._rows_in_launch > _CALM_ROWS

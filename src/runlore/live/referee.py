@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from runlore.live.history import Row
 from runlore.live.monitor import Monitor
@@ -155,6 +155,20 @@ class Referee:
     def warn(self, step: int, text: str) -> None:
         self._record(Intervention("warning", step, step, text))
 
+    def blame(self, step: int, rule: str, text: str, **evidence: Any) -> None:
+        """Add what a fault of this step was traced to."""
+        self._record(Intervention("culprit", step, step, text, rule))
+        if self.findings and (last := self.findings[-1]).rule == rule and last.spans[:1] == ((step, step),):
+            self.findings[-1] = replace(last, message=f"{last.message} {text}", evidence=evidence)
+        else:
+            self.findings.append(
+                Finding("warning", text, spans=((step, step),), evidence=evidence, rule=rule)
+            )
+        if evidence.get("rows"):
+            self.findings[-1] = replace(
+                self.findings[-1], advice="Look at those rows, and mend or drop them."
+            )
+
     def _roll_back(
         self, step: int, good: int, rule: str, message: str, snapshots: Sequence[int], loss: float
     ) -> Order:
@@ -208,9 +222,10 @@ class Referee:
         return Order(stop=True, calm=False, sound=False, spoilt_after=min(good, step - 1))
 
     def _record_skip(self, step: int, text: str, rule: str = "") -> None:
-        last = self.interventions[-1] if self.interventions else None
-        if last and last.action == "skip" and last.step == step - 1:
-            self.interventions[-1] = self._open_skips = replace(last, step=step)
+        place = len(self.interventions) - 1
+        place -= place > 0 and self.interventions[place].action == "culprit"
+        if place >= 0 and (last := self.interventions[place]).action == "skip" and last.step == step - 1:
+            self.interventions[place] = self._open_skips = replace(last, step=step)
             self.has_changed = True
         else:
             self._record(Intervention("skip", step, step, text, rule))
