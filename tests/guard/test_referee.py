@@ -32,6 +32,13 @@ def test_a_blow_up_is_caught_as_soon_at_any_step(onset):
     assert ("rollback", onset + 1, "divergence") in done(state, "recover")
 
 
+@pytest.mark.parametrize(("last", "is_fault"), [(7.23, False), (70, True)])
+def test_the_first_steps_of_small_batches_may_scatter(last, is_fault):
+    losses = [8.26, 1.11, 1.8, 2.54, 5.15, 4.68, 1.1 * last, last]
+    state = make_state(1000, every=1, until=8, metrics={"loss": lambda step: losses[int(step) - 1]})
+    assert bool(done(state, "recover")) == is_fault
+
+
 def test_a_spike_that_heals_does_not_stop_a_run():
     state = make_state(every=1, metrics={"loss": noisy(after(100, after(110, descent, 9.0), descent))})
     assert {action for action, *_ in done(state, "stop")} == {"warning"}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from statistics import median
 
 import numpy as np
@@ -146,11 +147,25 @@ class Monitor:
         ):
             left_out.add(NAN_RULE)
         _, findings, _ = examine(run, left_out, self.options)
-        return {finding.rule: finding for finding in findings if finding.reaches("warning")}
+        return {f.rule: f for f in findings if f.reaches("warning") and not _may_be_noise(f, rows)}
 
 
 def _ceiling(calm: list[float]) -> float:
     return max(1.4 * abs(median(calm[-10:])), *calm[-10:])
+
+
+def _may_be_noise(finding: Finding, rows: list[Row]) -> bool:
+    """A few single steps say little of their scatter, so an early climb must go well past all before it."""
+    if finding.rule not in ("divergence", "loss-spike") or not finding.spans or len(rows) > _CALM_ROWS:
+        return False
+    onset, losses = finding.spans[0][0], {row["step"]: row["loss"] for row in rows if "loss" in row}
+    before = [loss for step, loss in losses.items() if step < onset]
+    later = [loss for step, loss in losses.items() if step >= onset]
+    if not (before and later) or min(before) <= 0:
+        return False
+    # The more the rows before it fell and rose again, the further.
+    wobble = max((after / one for one, after in pairwise(before)), default=1)
+    return max(later) < 1.5 * max(before) * max(wobble, 1)
 
 
 def _is_slow(finding: Finding, history: History) -> bool:
