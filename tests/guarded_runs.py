@@ -7,6 +7,8 @@ import torch
 from lab import benches
 
 STEPS = 100
+# What a guard says, as against what it does.
+SAID = ("warning", "culprit", "preflight")
 
 
 def bench(folder, *guards, **arguments):
@@ -33,7 +35,7 @@ def held_out_loss(trainer):
 
 def actions(trainer):
     record = trainer.state.stateful_callbacks.get("runlore.Guard", {"actions": []})
-    return [(item["action"], item["step"]) for item in record["actions"] if item["action"] != "warning"]
+    return [(item["action"], item["step"]) for item in record["actions"] if item["action"] not in SAID]
 
 
 def blow_up(trainer, *steps):

@@ -87,7 +87,9 @@ class Crash:
         return _CRASH_KINDS.get(self.rule, "exception")
 
 
-GUARD_ACTIONS = ("warning", "skip", "rollback", "lower-rate", "new-level", "stop", "culprit")
+# In the text of a preflight's finding, this stands between its message and its advice.
+BEFORE_ADVICE = " Do: "
+GUARD_ACTIONS = ("warning", "skip", "rollback", "lower-rate", "new-level", "stop", "culprit", "preflight")
 
 
 @dataclass(frozen=True)

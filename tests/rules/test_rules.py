@@ -13,7 +13,9 @@ def report_of(log):
 
 
 def test_every_rule_has_its_cases():
-    assert CASES.keys() == {name for name, rule in RULES.items() if not rule.is_crash}
+    assert CASES.keys() == {
+        name for name, rule in RULES.items() if not (rule.is_crash or rule.before_training)
+    }
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -13,7 +13,7 @@ from runlore.extras import require
 from runlore.words import number
 
 if TYPE_CHECKING:
-    from runlore.report import Severity
+    from runlore.report import Finding, Severity
     from runlore.train.frame import Outcome
 
 _EXTRA = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "pydantic", "gymnasium", "PIL")
@@ -24,7 +24,6 @@ _EXIT_STATUS_OF_SIGNALS = 128
 @click.argument("kind", type=click.Choice(["pretrain", "sft", "ppo", "grpo", "world-action"]))
 @click.option(
     "--output-dir",
-    required=True,
     type=click.Path(path_type=Path),
     help="Where the model, checkpoints and log go.",
 )
@@ -53,12 +52,14 @@ _EXIT_STATUS_OF_SIGNALS = 128
 )
 @click.option("--resume", is_flag=True, help="Go on from the last whole checkpoint in the output folder.")
 @click.option("--overwrite", is_flag=True, help="Replace the run that is in the output folder.")
+@click.option("--check", is_flag=True, help="Run only the preflight, and write nothing.")
 @fail_on_option
 def train(
-    output_dir: Path,
+    output_dir: Path | None,
     stop_after: int | None,
     resume: bool,
     overwrite: bool,
+    check: bool,
     fail_on: "Severity | None",
     **asked: Any,
 ) -> None:
@@ -73,7 +74,12 @@ def train(
           --data chats.jsonl --set model.lora.r=8 --output-dir out
       runlore train pretrain --config mine.yaml --like bad-run --fix --output-dir out
     """
+    if not (output_dir or check):
+        raise click.UsageError("Missing option '--output-dir'.")
     require("training", "train", *_EXTRA)
+    if check or not output_dir:
+        exit_if_reached(_checked(asked), fail_on)
+        return
     from runlore.train.plan import is_finished, plan
     from runlore.train.settings import Request
 
@@ -99,6 +105,19 @@ def train(
         sys.exit(_EXIT_STATUS_OF_SIGNALS + outcome.signal)
     if _is_main_process():
         _report(outcome, output_dir, fail_on)
+
+
+def _checked(asked: dict[str, Any]) -> "list[Finding]":
+    from runlore.train.settings import Request, resolve
+
+    if (request := Request(**asked)).is_bare:
+        raise RunloreError(
+            "there is nothing to check: give --preset tiny, --config FILE, or --model and --data"
+        )
+    config = resolve(request, _say)
+    from runlore.train import frame
+
+    return frame.check(config, _say)
 
 
 def _is_main_process() -> bool:

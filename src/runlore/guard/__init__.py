@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runlore.guard.callback import Guard
+    from runlore.guard.checkup import preflight
     from runlore.guard.lightning import LightningGuard
     from runlore.guard.loop import LoopGuard
 
-__all__ = ["Guard", "LightningGuard", "LoopGuard"]
-_MODULES = {"Guard": "callback", "LightningGuard": "lightning", "LoopGuard": "loop"}
+__all__ = ["Guard", "LightningGuard", "LoopGuard", "preflight"]
+_MODULES = {"Guard": "callback", "LightningGuard": "lightning", "LoopGuard": "loop", "preflight": "checkup"}
 
 
 def __getattr__(name: str) -> Any:

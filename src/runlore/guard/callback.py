@@ -19,10 +19,10 @@ from runlore.report import Finding
 class Guard(TrainerCallback):
     """Applies runlore's rules to every step of a run: `Trainer(..., callbacks=[Guard("recover")])`.
 
-    `warn` reports each finding once and changes nothing. `stop` also ends a ruined run. `recover` skips steps
-    whose gradients are not finite and rolls back blow-ups, and stops after `max_tries` rollbacks. Its
-    snapshots take at most `snapshot_memory` bytes of each process's host memory, and otherwise go to the
-    output folder. `ignore` and `options` are those of `runlore.explain`.
+    It begins with `preflight`. `warn` reports each finding once and changes nothing. `stop` also ends a
+    ruined run. `recover` skips steps whose gradients are not finite and rolls back blow-ups, and stops after
+    `max_tries` rollbacks. Its snapshots take at most `snapshot_memory` bytes of each process's host memory,
+    and otherwise go to the output folder. `ignore` and `options` are those of `runlore.explain`.
     """
 
     def __init__(
@@ -53,12 +53,14 @@ class Guard(TrainerCallback):
         """After a stop, in the main process: the newest checkpoint from before the fault."""
         return self._duty.last_good_checkpoint if self._duty else None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any
+    ) -> None:
         # An exception may have ended the last call of `train()` before it was told.
         self._stand_down()
         self._ranks, self._duty, self._failed, obstacle = Ranks(args.device), None, False, None
         with self._contained():
-            self._duty = Duty(self._settings, calling_trainer(), args, state, self._ranks.is_leader)
+            self._duty = Duty(self._settings, calling_trainer(), args, state, train_dataloader, self._ranks)
             self._duty.check_resume()
             if self._settings.mode == "recover":
                 obstacle = self._duty.prepare_to_restore(self._ranks.count)
@@ -69,6 +71,9 @@ class Guard(TrainerCallback):
         elif obstacles and self._duty:
             with self._contained():
                 self._duty.core.fall_back_to_stop(obstacle, self._ranks.is_leader)
+        if self._on_duty and self._duty:
+            with self._contained():
+                self._duty.check_setup()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not (self._on_duty and self._duty and self._duty.probe):

@@ -2,9 +2,11 @@
 
 import math
 import sys
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any, cast, get_args
 
 import torch
@@ -14,12 +16,14 @@ from runlore.errors import RunloreError
 from runlore.guard.buffers import Buffers
 from runlore.guard.snapshots import NoRoom, Snapshots, is_sharded
 from runlore.live.history import Row, as_row
-from runlore.live.referee import Mode, Order, Referee
+from runlore.live.referee import BAD_BATCH_RULE, Mode, Order, Referee, Trace
 from runlore.rules import NAN_RULE
-from runlore.words import first_line, listing, printable
+from runlore.words import first_line, printable
 
 # So many losses in a row that are not finite are no bad batch, though a loss scaler skips them.
 _MOST_SCALER_SKIPS = 3
+# A loss is worth tracing if it is this many times the highest of so many steps before it.
+_SPIKE, _CALM_STEPS = 2, 16
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,6 @@ def say(text: str) -> None:
 
 def say_failed(error: Exception) -> None:
     say(f"runlore guard failed ({type(error).__name__}: {first_line(error)}). Training goes on without it.")
-
-
-def named_rows(rows: Sequence[int]) -> str:
-    return f"row{'s' * (len(rows) > 1)} {listing([str(row) for row in rows], 12)} of the data set"
 
 
 def whole(tensor: Any) -> torch.Tensor:
@@ -105,6 +105,9 @@ class Core:
         self._withheld, self._was_broken, self._weights_are_finite = False, False, True
         # Whether this step is not finite, though the weights and the step before were.
         self.is_first_bad_batch = False
+        # If this step's loss stands out: the usual one.
+        self.spiked_from: float | None = None
+        self._calm = deque[float](maxlen=_CALM_STEPS)
 
     def prepare_to_restore(self, folder: Path, processes: int) -> str | None:
         """Take the first snapshot, or say why there can be none."""
@@ -141,11 +144,22 @@ class Core:
         if is_broken and (self._withheld or not self._was_broken):
             self._weights_are_finite = weights_are_finite(self._model)
         self.is_first_bad_batch = is_broken and not self._was_broken and self._weights_are_finite
-        self._was_broken = is_broken
+        self._was_broken, calm = is_broken, self._calm
+        is_spike = len(calm) == _CALM_STEPS and not overflowed and 0 < min(calm) <= max(calm) < loss / _SPIKE
+        self.spiked_from = median(calm) if is_spike else None
+        calm.extend([loss] * math.isfinite(loss))
         return self._withheld
 
-    def judge(self, row: Row, is_last: bool = False) -> Order:
+    def judge(self, row: Row, is_last: bool, trace: Trace | None) -> Order:
         """`row` has the step, and whatever else is known of it beside the loss and the norm."""
+        if trace and not self.is_first_bad_batch:
+            self.referee.suspect(int(row["step"]), trace)
+        order = self._order_after(row, is_last)
+        if trace and self.is_first_bad_batch and BAD_BATCH_RULE not in self._settings.ignore:
+            self.referee.blame(int(row["step"]), BAD_BATCH_RULE, trace)
+        return order
+
+    def _order_after(self, row: Row, is_last: bool) -> Order:
         step, loss, norm = int(row["step"]), self._loss, self._norm
         snapshots: Sequence[int] = self._snapshots.steps if self._snapshots else []
         if 0 < self._scaler_skips < _MOST_SCALER_SKIPS and self._weights_are_finite:

@@ -6,29 +6,34 @@ from pathlib import Path
 from typing import Any
 
 from runlore.files import replacing
-from runlore.guard import checkpoints
+from runlore.guard import checkpoints, checkup
 from runlore.guard.core import Core, Settings, say
+from runlore.guard.culprit import Culprit
 from runlore.guard.probe import Probe, why_no_restore
+from runlore.guard.ranks import Ranks
 from runlore.guard.snapshots import lower_rate
 from runlore.live.history import History, as_row, evaluates, trains
 from runlore.live.monitor import Monitor
-from runlore.live.referee import RATE_FACTOR, Order, Referee
+from runlore.live.referee import RATE_FACTOR, Order, Referee, Trace
 from runlore.readers.arguments import given_by
 from runlore.readers.guard_record import RECORD_KEY, as_line, as_record, from_record
 from runlore.readers.trainer_state import state_from
+from runlore.words import first_line
 
 
 class Duty:
     """Only the leader's referee judges; every process measures, and carries out the orders."""
 
-    def __init__(self, settings: Settings, trainer: Any, args: Any, state: Any, is_leader: bool) -> None:
+    def __init__(
+        self, settings: Settings, trainer: Any, args: Any, state: Any, loader: Any, ranks: Ranks
+    ) -> None:
         self._settings, self._trainer, self._args, self._state = settings, trainer, args, state
-        self._is_leader = is_leader
+        self._loader, self._ranks, self._is_leader = loader, ranks, ranks.is_leader
         # A search gives each trial a folder of its own.
         trial = getattr(trainer, "_trial", None)
         self._folder = Path(args.output_dir if trial is None else trainer._get_output_dir(trial))
         # With `save_on_each_node`, more than the leader.
-        self._saves = getattr(args, "should_save", is_leader)
+        self._saves = getattr(args, "should_save", ranks.is_leader)
         record = (getattr(state, "stateful_callbacks", None) or {}).get(RECORD_KEY, {})
         # A stop that was saved has been overruled by resuming.
         earlier = [item for item in from_record(record) if item.action != "stop"]
@@ -42,6 +47,8 @@ class Duty:
         self.last_good_checkpoint: Path | None = None
         # What keeps it from restoring also keeps it from seeing the gradients.
         self.probe = Probe(trainer, sees_gradients=not self.core.obstacle) if trainer else None
+        self._culprit = Culprit(trainer, loader) if trainer else None
+        self._trace: Trace | None = None
 
     @property
     def _order(self) -> Order:
@@ -69,6 +76,23 @@ class Duty:
             bool(self._trainer),
         )
 
+    def check_setup(self) -> None:
+        """A resumed run has the findings of its first launch in its record."""
+        if not self._trainer or self._state.global_step:
+            return
+        try:
+            findings = checkup.check_up(
+                self._trainer, self._loader, self._settings.ignore, self._settings.options
+            )
+        except Exception as error:
+            say(f"runlore preflight failed ({type(error).__name__}: {first_line(error)}), and is left out.")
+            return
+        if self._is_leader and (faults := [finding for finding in findings if finding.reaches("warning")]):
+            self.referee.findings += faults
+            self.referee.interventions += map(checkup.recorded, faults)
+            self.referee.has_changed = True
+            self._publish()
+
     def check_resume(self) -> None:
         """No log shows this, and the loss often hardly does."""
         optimizer, step = self._trainer and self._trainer.optimizer, self._state.global_step
@@ -90,12 +114,15 @@ class Duty:
         self._rate = float(self._trainer.optimizer.param_groups[0]["lr"])
         if self.core.withholds(loss, norm, self.probe.has_scaler):
             self.probe.withhold_update()
+        if self._culprit and (self.core.is_first_bad_batch or self.core.spiked_from):
+            self._trace = self._culprit.trace(self.probe.batches, self._ranks, self.core.spiked_from)
 
     def judge_step(self, is_last: bool) -> Order | None:
         assert self.probe is not None
         row = {"step": self._state.global_step, "epoch": self._state.epoch, **self.probe.step_metrics()}
         row["learning_rate"] = self._rate / self.referee.rate_factor
-        return self.core.judge(row, is_last) if self._is_leader else None
+        trace, self._trace = self._trace, None
+        return self.core.judge(row, is_last, trace) if self._is_leader else None
 
     def judge_row(self, logs: Mapping[str, Any]) -> Order | None:
         """A logged row is judged only where the steps themselves cannot be measured."""
@@ -181,6 +208,8 @@ class Duty:
         if self.probe:
             self.probe.detach()
         self.core.release()
+        if self._culprit:
+            self._culprit.release()
         if self._trainer and self._rate_factor != 1:
             lower_rate(self._trainer.optimizer, self._trainer.lr_scheduler, 1 / self._rate_factor)
             self._rate_factor = 1

@@ -1,10 +1,12 @@
 """The guard of a hand-written loop."""
 
+import math
 import os
 import tempfile
 import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,11 @@ import torch
 
 from runlore.engines import PLAIN
 from runlore.errors import RunloreError
+from runlore.guard import traces
 from runlore.guard.core import (
     Core,
     checked_settings,
     gradient_norm,
-    named_rows,
     optimisers_obstacle,
     say,
     say_failed,
@@ -24,7 +26,7 @@ from runlore.guard.core import (
 )
 from runlore.guard.ranks import Ranks
 from runlore.live.monitor import Monitor
-from runlore.live.referee import BAD_BATCH_RULE, Mode, Referee
+from runlore.live.referee import Mode, Referee, Trace
 from runlore.readers.guard_record import as_line
 from runlore.report import Finding
 from runlore.run import State
@@ -92,7 +94,7 @@ class LoopGuard:
         """Whether to make this update. `rows` are the batch's places in the data set.
 
         `loss` is the step's, not multiplied by the scaler. Of several values, the mean is taken; and if there
-        is one for each of `rows`, a NaN is traced to the guilty ones.
+        is one for each of `rows`, a NaN or a spike is traced to the guilty ones.
         """
         if self.stopped or not self._release.alive:
             return not self.stopped
@@ -143,9 +145,8 @@ class LoopGuard:
     def _judge(self, loss: float, norm: float, losses: torch.Tensor, rows: Sequence[int] | None) -> bool:
         step, rate = self._step, self._rate.scheduled
         withheld = self._core.withholds(loss, norm, bool(self._scaler))
-        order = self._core.judge({"step": step, "learning_rate": rate}, step == self._max_steps)
-        if self._core.is_first_bad_batch:
-            self._blame(losses, rows)
+        trace = self._trace(losses, rows) if self._core.is_first_bad_batch or self._core.spiked_from else None
+        order = self._core.judge({"step": step, "learning_rate": rate}, step == self._max_steps, trace)
         self._core.carry_out(order, step - 1)
         self._rate.factor, self.stopped = self._referee.rate_factor, order.stop
         plan = f"/{self._max_steps}" if self._max_steps else ""
@@ -163,19 +164,18 @@ class LoopGuard:
             self._stand_down()
         return goes_on
 
-    def _blame(self, losses: torch.Tensor, rows: Sequence[int] | None) -> None:
-        places, broken = [] if rows is None else [int(row) for row in rows], (~losses.isfinite()).tolist()
-        is_each = len(places) == len(broken)
-        own = (
-            [row for row, bad in zip(places, broken, strict=True) if bad] if is_each else places * any(broken)
-        )
-        parts = self._ranks.gathered((own, is_each and not all(broken)))
-        if guilty := sorted(row for part, _ in parts for row in part):
-            is_narrowed = all(narrowed for part, narrowed in parts if part)
-            text = (
-                f"{'The loss is not finite for' if is_narrowed else 'That batch held'} {named_rows(guilty)}."
-            )
-            self._referee.blame(self._step, BAD_BATCH_RULE, text, rows=guilty)
+    def _trace(self, losses: torch.Tensor, rows: Sequence[int] | None) -> Trace | None:
+        places, values = [] if rows is None else [int(row) for row in rows], losses.tolist()
+        is_each = len(places) == len(values)
+        own = dict(zip(places, values if is_each else repeat(losses.mean().item()), strict=False))
+        parts = self._ranks.gathered(own)
+        own = {row: loss for part in parts for row, loss in part.items()}
+        if usual := self._core.spiked_from:
+            return traces.of_spike(own, usual) if is_each else None
+        guilty = sorted(row for row, loss in own.items() if not math.isfinite(loss))
+        is_narrowed = is_each and not any(part and part.keys() <= {*guilty} for part in parts)
+        text = "The loss is not finite for" if is_narrowed else "That batch held"
+        return Trace(f"{text} {traces.named_rows(guilty)}.", {"rows": guilty}) if guilty else None
 
     def _publish(self) -> None:
         for item in self._referee.news if self._ranks.is_leader else ():

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,12 +40,16 @@ class Probe:
         self._trainer, self._sees_gradients = trainer, sees_gradients
         self._losses: list[Any] = []
         self._norm: Any = None
+        # The places in the epoch of this step's batches.
+        self.batches: list[int] = []
         self._taken: dict[str, int] = {}
         self._patches = Patches()
         self._patches.wrap(trainer, "training_step", self._hear_loss)
         self._patches.wrap(trainer.accelerator, "clip_grad_norm_", self._hear_norm)
 
     def _hear_loss(self, step: Any, *arguments: Any, **options: Any) -> Any:
+        # The loop's own count, which allows for batches that a resume passed over.
+        self.batches.append(sys._getframe(1).f_locals.get("step", -1))
         self._losses.append(loss := step(*arguments, **options))
         return loss
 
@@ -94,7 +99,7 @@ class Probe:
 
     def step_metrics(self) -> Row:
         """What TRL has collected for its next row since the last step."""
-        self._norm = None
+        self._norm, self.batches = None, []
         collected = getattr(self._trainer, "_metrics", None) or getattr(
             self._trainer, "_stored_metrics", None
         )

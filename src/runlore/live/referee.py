@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from runlore.live.history import Row
 from runlore.live.monitor import Monitor
@@ -24,6 +24,13 @@ _MOST_NAN_STEPS, _MOST_BAD_BATCHES = 10, 20
 # A blow-up this soon after the last is the same trouble again.
 _RECURRENCE_STEPS = 2000
 _MOST_INTERVENTIONS = 200
+
+
+class Trace(NamedTuple):
+    """What a bad step was traced to."""
+
+    text: str
+    evidence: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,7 @@ class Referee:
         self._suspected_at = self._suspected_rows = self._skipped = 0
         self._ceiling = math.inf
         self._open_skips: Intervention | None = None
+        self._suspects: dict[int, Trace] = {}
 
     @property
     def rate_factor(self) -> float:
@@ -151,23 +159,35 @@ class Referee:
             first = min(finding.spans[0][0], step) if finding.spans else step
             text = f"{finding.message} {finding.sequel}"
             self._record(Intervention("warning", step, first, text, finding.rule, severity=finding.severity))
+        climbs = [standing[rule] for rule in ("divergence", "loss-spike") if rule in standing]
+        for at, trace in list(self._suspects.items()):
+            rules = [f.rule for f in climbs if any(first <= at <= last for first, last in f.spans)]
+            if rules:
+                self.blame(at, rules[0], trace)
+            if rules or step - at > PATIENCE_STEPS:
+                del self._suspects[at]
 
     def warn(self, step: int, text: str) -> None:
         self._record(Intervention("warning", step, step, text))
 
-    def blame(self, step: int, rule: str, text: str, **evidence: Any) -> None:
-        """Add what a fault of this step was traced to."""
-        self._record(Intervention("culprit", step, step, text, rule))
-        if self.findings and (last := self.findings[-1]).rule == rule and last.spans[:1] == ((step, step),):
-            self.findings[-1] = replace(last, message=f"{last.message} {text}", evidence=evidence)
-        else:
+    def suspect(self, step: int, trace: Trace) -> None:
+        """A high loss is often no fault, so its trace is told only once a rule has found one there."""
+        self._suspects[step] = trace
+
+    def blame(self, step: int, rule: str, trace: Trace) -> None:
+        self._record(Intervention("culprit", step, step, trace.text, rule))
+        last = self.findings[-1] if self.findings else None
+        if last and last.rule == rule and last.spans and last.spans[-1][0] <= step <= last.spans[-1][1]:
+            evidence = {**last.evidence, **trace.evidence}
+            self.findings[-1] = replace(last, message=f"{last.message} {trace.text}", evidence=evidence)
+        elif trace.evidence:
+            spans = ((step, step),)
             self.findings.append(
-                Finding("warning", text, spans=((step, step),), evidence=evidence, rule=rule)
+                Finding("warning", trace.text, spans=spans, evidence=trace.evidence, rule=rule)
             )
-        if evidence.get("rows"):
-            self.findings[-1] = replace(
-                self.findings[-1], advice="Look at those rows, and mend or drop them."
-            )
+        if trace.evidence.get("rows"):
+            advice = "Look at those rows, and mend or drop them."
+            self.findings[-1] = replace(self.findings[-1], advice=advice, actions=())
 
     def _roll_back(
         self, step: int, good: int, rule: str, message: str, snapshots: Sequence[int], loss: float

@@ -47,6 +47,7 @@ def from_console(text: str) -> tuple[Intervention, ...]:
         {
             "action": action, "step": int(step), "first_step": int(first or step), "text": said.strip(),
             "rule": rule, "factor": float(factor or 1),
+            "severity": "warning" if action == "preflight" else "note",
         }
         for action, step, first, factor, rule, said in found
     ]  # fmt: skip

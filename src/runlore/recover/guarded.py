@@ -48,4 +48,5 @@ def guard_events(run: Run) -> list[Event]:
     return [
         Event(f"guard-{item.action}", item.step, item.text, item.steps if item.action == "skip" else 1)
         for item in run.interventions
+        if item.action != "preflight"
     ]

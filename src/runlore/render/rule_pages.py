@@ -23,14 +23,14 @@ def sections(rule: Rule) -> list[tuple[str, list[str]]]:
     effects += [f"any finding that the run {listing(outcomes, last='or')}"] * bool(outcomes)
     found = [
         ("", [page.summary]),
-        ("In the log", [page.signature]),
+        ("Before training" if rule.before_training else "In the log", [page.signature]),
         ("Likely causes", list(page.causes)),
         ("What to do", [page.fix]),
         ("Looks alike, but is harmless", [page.harmless]),
         ("Scope", [scope]),
         ("Options", [f"`{name}` = {value:g}" for name, value in rule.options.items()]),
         ("Can explain", [listing(effects, 50) + "."] * bool(effects)),
-        ("Evidence", [] if rule.seen else [_UNSEEN]),
+        ("Evidence", [] if rule.seen or rule.before_training else [_UNSEEN]),
     ]
     return [(heading, items) for heading, items in found if items]
 
@@ -44,10 +44,13 @@ def page_markdown(rule: Rule) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
+def _evidence(rule: Rule) -> str:
+    return "[preflight](../preflight.md) only" if rule.before_training else "yes" if rule.seen else "no"
+
+
 def index_markdown(rules: list[Rule]) -> str:
     rows = [
-        f"| [{r.name}]({r.name}.md) | {r.page.summary} | {applies_to(r)} | {'yes' if r.seen else 'no'} |"
-        for r in rules
+        f"| [{r.name}]({r.name}.md) | {r.page.summary} | {applies_to(r)} | {_evidence(r)} |" for r in rules
     ]
     return "\n".join(
         [

@@ -18,6 +18,15 @@ __all__ = [
 
 # Where two findings could each explain the other, the one listed first leads.
 _MODULES = (
+    "setup.labels_shifted_twice",
+    "setup.parameters_unreached",
+    "setup.new_weights_frozen",
+    "setup.padding_trained",
+    "setup.answers_truncated",
+    "setup.eos_never_trained",
+    "setup.template_mismatch",
+    "setup.eval_in_train",
+    "setup.prompt_not_masked",
     "numerics.deepspeed_frozen_grad_norm",
     "numerics.fp16_overflow_stall",
     "schedule.learning_rate_unusual",

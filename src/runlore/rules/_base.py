@@ -66,6 +66,8 @@ class Rule:
     trainer_only: bool = False
     # It runs where the job died of it.
     is_crash: bool = False
+    # It takes a `Setup`, which only a preflight has. A log shows it only in the guard's record.
+    before_training: bool = False
 
     @property
     def name(self) -> str:
@@ -87,6 +89,8 @@ class Rule:
         return Page(summary, signature, causes, fix, harmless)
 
     def applies_to(self, facts: Facts) -> bool:
+        if self.before_training:
+            return False
         if self.is_crash:
             return facts.run.crash is not None and facts.run.crash.rule == self.name
         return facts.objective in self.objectives and (facts.run.is_trainers or not self.trainer_only)

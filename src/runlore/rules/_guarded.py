@@ -6,7 +6,7 @@ from dataclasses import replace
 from runlore.recover import Facts
 from runlore.report import SEVERITIES, Finding
 from runlore.rules._base import Do, Rule, found
-from runlore.run import Intervention
+from runlore.run import BEFORE_ADVICE, Intervention
 
 
 def with_live_findings(
@@ -26,7 +26,17 @@ def with_live_findings(
         is_shown = any(finding.rule == item.rule and finding.reaches(live.severity) for finding in findings)
         if not is_shown and (live.reaches("warning") or not was_mended):
             findings = [live, *(finding for finding in findings if finding.rule != item.rule)]
+    for item in (item for item in seen if item.action == "preflight"):
+        if not any(finding.rule == item.rule and finding.reaches("warning") for finding in findings):
+            early = rules[item.rule].completed(_before_training(item))
+            findings = [replace(early, causes=()), *(f for f in findings if f.rule != item.rule)]
     return findings
+
+
+def _before_training(item: Intervention) -> Finding:
+    message, _, advice = item.text.partition(BEFORE_ADVICE)
+    severity = next(known for known in SEVERITIES if known == item.severity)
+    return found(severity, f"Before training: {message}", *[Do(advice)] * bool(advice), guard=item.action)
 
 
 def _stopped(facts: Facts, stop: Intervention) -> Finding:

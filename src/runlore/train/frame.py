@@ -18,9 +18,9 @@ from transformers import TrainerCallback, set_seed
 
 from runlore.errors import RunloreError
 from runlore.files import write_text
-from runlore.guard import Guard
+from runlore.guard import Guard, preflight
 from runlore.readers.folders import checkpoints_in
-from runlore.report import strict_json
+from runlore.report import Finding, strict_json
 from runlore.train import output
 from runlore.train.arguments import on_cpu
 from runlore.train.job import Job, Launch
@@ -50,13 +50,14 @@ def train(
     # Rows and progress bars are progress, not results.
     with redirect_stdout(sys.stderr), TemporaryDirectory() as scratch:
         launch = Launch(folder, checkpoint, say, Path(scratch))
-        kind = import_module(f"runlore.train.kinds.{config.kind.replace('-', '_')}")
         opener = _Opener(config, launch, overwrite)
         stopper = Stopper(stop_after)
         with _as_bad_input(opener):
-            job: Job = kind.build(config, launch)
+            job = _built(config, launch)
         _check_same_run(job, launch, world.num_processes)
         guard = None if config.guard.mode == "off" else Guard(**config.guard.model_dump())
+        if not (guard or checkpoint):
+            preflight(job.trainer, ignore=config.guard.ignore)
         # The guard may put off a save that the stopper asked for, and adds a file that the sealer must list.
         for callback in filter(None, (opener, stopper, guard, Sealer(job, launch))):
             job.trainer.add_callback(callback)
@@ -69,6 +70,21 @@ def train(
             if stopper.stopped_by and state.global_step < state.max_steps:
                 return Outcome(state.global_step, state.max_steps, stopper.stopped_by)
             return Outcome(state.global_step, state.max_steps, held_out=_save(job, folder))
+
+
+def check(config: Config, say: Say) -> list[Finding]:
+    """The preflight alone, which writes nothing."""
+    PartialState(cpu=on_cpu(config))
+    set_seed(config.recipe.seed)
+    with redirect_stdout(sys.stderr), TemporaryDirectory() as scratch:
+        launch = Launch(Path(scratch, "out"), None, say, Path(scratch))
+        with _as_bad_input(_Opener(config, launch, overwrite=False)):
+            return preflight(_built(config, launch).trainer, ignore=config.guard.ignore)
+
+
+def _built(config: Config, launch: Launch) -> Job:
+    job: Job = import_module(f"runlore.train.kinds.{config.kind.replace('-', '_')}").build(config, launch)
+    return job
 
 
 def _checkpoint_to_resume(folder: Path, stop_after: int | None, say: Say) -> Path | None:
