@@ -95,8 +95,9 @@ def _as_ramp(rates: Observed, run: Run) -> RateHistory | None:
     return RateHistory(settings.from_ramp(ramp, rates), skips=ramp.fit.shown_skips, in_warmup=True)
 
 
-def _as_schedule(rates: Observed, _: Run) -> RateHistory | None:
-    if not (match := find_schedule(rates)):
+def _as_schedule(rates: Observed, run: Run) -> RateHistory | None:
+    # Most other loops step their scheduler even after a skipped update, and the search for skips is slow.
+    if not (match := find_schedule(rates, may_skip=run.is_trainers)):
         return None
     return RateHistory(settings.from_match(match, rates), match.fit, skips=match.fit.shown_skips)
 

@@ -24,7 +24,7 @@ class Match:
     is_guess: bool = False
 
 
-def find_schedule(rates: Observed, warmup_hint: float = 0) -> Match | None:
+def find_schedule(rates: Observed, warmup_hint: float = 0, *, may_skip: bool = True) -> Match | None:
     rates = rates.without_repeats()
     if not rates.changes.any():
         return None
@@ -32,6 +32,8 @@ def find_schedule(rates: Observed, warmup_hint: float = 0) -> Match | None:
     fits: list[Fit] = []
     for attempts in _rounds(sample):
         for shape, with_skips in attempts:
+            if with_skips and not may_skip:
+                continue
             if fits and shape_bits(shape, rates.planned) > fits[0].bits and _decisive(fits[0], sample):
                 continue
             found = solve(replace(shape, warmup=warmup_hint), sample, with_skips=with_skips)
