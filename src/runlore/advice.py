@@ -61,7 +61,7 @@ def _applies(facts: Facts, action: Action, may_raise: bool) -> bool:
 
 
 def _concrete(facts: Facts, action: Action) -> Action:
-    """A factor becomes a value where the present one is known. Only the Trainer can have the guard."""
+    """A factor becomes a value where the present one is known. `--fix` can give only a Trainer the guard."""
     if action == RECOVER and not facts.run.is_trainers:
         return Do("Turn on `max_grad_norm`, and skip any batch whose loss is not finite.")
     if not isinstance(action, Scale):

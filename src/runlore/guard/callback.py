@@ -60,10 +60,18 @@ class Guard(TrainerCallback):
         self._stand_down()
         self._ranks, self._duty, self._failed, obstacle = Ranks(args.device), None, False, None
         with self._contained():
-            self._duty = Duty(self._settings, calling_trainer(), args, state, train_dataloader, self._ranks)
+            self._duty = Duty(
+                self._settings,
+                calling_trainer(),
+                args,
+                state,
+                train_dataloader,
+                self._ranks,
+                self._before_update,
+            )
             self._duty.check_resume()
             if self._settings.mode == "recover":
-                obstacle = self._duty.prepare_to_restore(self._ranks.count)
+                obstacle = self._duty.prepare_to_restore()
         failures, obstacles = self._ranks.sums(self._failed, bool(obstacle))
         self._on_duty = not failures
         if failures:
@@ -76,7 +84,10 @@ class Guard(TrainerCallback):
                 self._duty.check_setup()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not (self._on_duty and self._duty and self._duty.probe):
+        self._before_update()
+
+    def _before_update(self) -> None:
+        if not (self._on_duty and self._duty and self._duty.probe) or self._duty.probe.has_measured:
             return
         loss: float = math.nan
         norm: float | None = None

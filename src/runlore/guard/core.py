@@ -14,7 +14,9 @@ import torch
 from runlore.config import checked_ignore, checked_options
 from runlore.errors import RunloreError
 from runlore.guard.buffers import Buffers
-from runlore.guard.snapshots import NoRoom, Snapshots, is_sharded
+from runlore.guard.ranks import Ranks
+from runlore.guard.snapshots import NoRoom, Snapshots, is_sharded, local
+from runlore.guard.zero import EngineSnapshots
 from runlore.live.history import Row, as_row
 from runlore.live.referee import BAD_BATCH_RULE, Mode, Order, Referee, Trace
 from runlore.rules import NAN_RULE
@@ -76,9 +78,13 @@ def gradient_norm(weights: Iterable[Any]) -> torch.Tensor:
     return norm
 
 
+def is_fsdp1(model: Any) -> bool:
+    return any("FullyShardedDataParallel" in type(module).__name__ for module in model.modules())
+
+
 def optimisers_obstacle(optimizer: Any) -> str | None:
     name = type(getattr(optimizer, "optimizer", optimizer)).__name__
-    if "Zero" in name:
+    if "ZeroRedundancy" in name:
         return "the optimiser is sharded"
     if "Lomo" in name or "Dummy" in name:
         return "this optimiser updates the weights during the backward pass"
@@ -99,7 +105,7 @@ class Core:
         self.referee, self.order, self.obstacle = referee, Order(), obstacle
         self._settings, self._model, self._optimizer = settings, model, optimizer
         self._buffers = Buffers(model) if settings.mode != "warn" and not obstacle else None
-        self._snapshots: Snapshots | None = None
+        self._snapshots: Snapshots | EngineSnapshots | None = None
         self._last_snapshot, self._scaler_skips = step, 0
         self._loss, self._norm = math.nan, cast(float | None, None)
         self._withheld, self._was_broken, self._weights_are_finite = False, False, True
@@ -109,13 +115,17 @@ class Core:
         self.spiked_from: float | None = None
         self._calm = deque[float](maxlen=_CALM_STEPS)
 
-    def prepare_to_restore(self, folder: Path, processes: int) -> str | None:
-        """Take the first snapshot, or say why there can be none."""
+    def prepare_to_restore(self, folder: Path, ranks: Ranks, engine: Any = None) -> str | None:
+        """Take the first snapshot, or say why there can be none. `engine` is DeepSpeed's."""
         if self.obstacle:
             return self.obstacle
         memory = self._settings.snapshot_memory
         try:
-            self._snapshots = Snapshots(self._model, self._optimizer, memory, folder, processes)
+            self._snapshots = (
+                EngineSnapshots(engine, folder, ranks)
+                if engine
+                else Snapshots(self._model, self._optimizer, memory, folder, ranks.count)
+            )
         except NoRoom as lack:
             return str(lack)
         self._snapshots.take(self._last_snapshot)
@@ -191,8 +201,9 @@ class Core:
 
 def weights_are_finite(model: Any) -> bool:
     """Of sharded weights, every process must ask."""
-    return all(
-        math.isfinite(whole(w.detach().abs().sum(dtype=torch.float32)))
-        for w in model.parameters()
-        if w.requires_grad
-    )
+    trainable = [weights for weights in model.parameters() if weights.requires_grad]
+    # ZeRO-3 keeps a process's shard beside an empty weight.
+    sums = [local(getattr(w, "ds_tensor", w).detach()).abs().sum(dtype=torch.float32) for w in trainable]
+    broken = not all(map(math.isfinite, sums))
+    is_shared_out = any(is_sharded(w) or hasattr(w, "ds_tensor") for w in trainable)
+    return not (any(Ranks(None).gathered(broken)) if is_shared_out else broken)

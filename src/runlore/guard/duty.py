@@ -1,6 +1,6 @@
 """A guard's work during one call of `trainer.train()`, in one process."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from runlore.files import replacing
 from runlore.guard import checkpoints, checkup
 from runlore.guard.core import Core, Settings, say
 from runlore.guard.culprit import Culprit
-from runlore.guard.probe import Probe, why_no_restore
+from runlore.guard.probe import Probe, engine_of, why_no_restore
 from runlore.guard.ranks import Ranks
 from runlore.guard.snapshots import lower_rate
 from runlore.live.history import History, as_row, evaluates, trains
@@ -25,8 +25,16 @@ class Duty:
     """Only the leader's referee judges; every process measures, and carries out the orders."""
 
     def __init__(
-        self, settings: Settings, trainer: Any, args: Any, state: Any, loader: Any, ranks: Ranks
+        self,
+        settings: Settings,
+        trainer: Any,
+        args: Any,
+        state: Any,
+        loader: Any,
+        ranks: Ranks,
+        on_update: Callable[[], None],
     ) -> None:
+        """`on_update` is called where an engine updates the weights before the Trainer says so."""
         self._settings, self._trainer, self._args, self._state = settings, trainer, args, state
         self._loader, self._ranks, self._is_leader = loader, ranks, ranks.is_leader
         # A search gives each trial a folder of its own.
@@ -46,7 +54,7 @@ class Duty:
         self._turned_filter_on = self._save_is_owed = self._evaluation_is_owed = self.stopped = False
         self.last_good_checkpoint: Path | None = None
         # What keeps it from restoring also keeps it from seeing the gradients.
-        self.probe = Probe(trainer, sees_gradients=not self.core.obstacle) if trainer else None
+        self.probe = Probe(trainer, on_update, sees_gradients=not self.core.obstacle) if trainer else None
         self._culprit = Culprit(trainer, loader) if trainer else None
         self._trace: Trace | None = None
 
@@ -96,14 +104,15 @@ class Duty:
     def check_resume(self) -> None:
         """No log shows this, and the loss often hardly does."""
         optimizer, step = self._trainer and self._trainer.optimizer, self._state.global_step
-        if step and not self.core.obstacle and "betas" in optimizer.param_groups[0] and not optimizer.state:
+        is_plain = not (self.core.obstacle or engine_of(self._trainer))
+        if step and is_plain and "betas" in optimizer.param_groups[0] and not optimizer.state:
             self.referee.warn(
                 step, "The run was resumed without the optimiser's state, so Adam starts afresh."
             )
 
-    def prepare_to_restore(self, processes: int) -> str | None:
+    def prepare_to_restore(self) -> str | None:
         """Take the first snapshot, or say why there can be none."""
-        obstacle = self.core.prepare_to_restore(self._folder, processes)
+        obstacle = self.core.prepare_to_restore(self._folder, self._ranks, engine_of(self._trainer))
         if not obstacle and not self._args.logging_nan_inf_filter:
             # Without it one NaN stays in the Trainer's running total, and in every row after it.
             self._args.logging_nan_inf_filter = self._turned_filter_on = True

@@ -19,6 +19,7 @@ from runlore.guard.core import (
     Core,
     checked_settings,
     gradient_norm,
+    is_fsdp1,
     optimisers_obstacle,
     say,
     say_failed,
@@ -60,8 +61,10 @@ class LoopGuard:
         settings = checked_settings(mode, max_tries, snapshot_memory, ignore, options)
         if not isinstance(model, torch.nn.Module) or not hasattr(optimizer, "param_groups"):
             raise RunloreError("LoopGuard takes a torch module and then its optimiser")
-        if any("FullyShardedDataParallel" in type(module).__name__ for module in model.modules()):
+        if is_fsdp1(model):
             raise RunloreError("LoopGuard cannot see through FSDP1; shard the model with fully_shard")
+        if "DeepSpeed" in type(model).__name__ + type(optimizer).__name__:
+            raise RunloreError("LoopGuard cannot see DeepSpeed's gradients; only Guard, in a Trainer, can")
         self._model, self._optimizer, self._step, self._max_steps = model, optimizer, step, max_steps
         self._scaler: Any = scaler if scaler and scaler.is_enabled() else None
         self._ranks = Ranks(optimizer.param_groups[0]["params"][0].device)
@@ -81,7 +84,7 @@ class LoopGuard:
         self._failed = self.stopped = False
         if mode == "recover":
             obstacle = self._core.prepare_to_restore(
-                Path(log).parent if log else Path(LOG_FOLDER), self._ranks.count
+                Path(log).parent if log else Path(LOG_FOLDER), self._ranks
             )
             if self._ranks.sums(bool(obstacle))[0]:
                 self._core.fall_back_to_stop(obstacle, self._ranks.is_leader)

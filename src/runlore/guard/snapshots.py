@@ -52,21 +52,13 @@ class Snapshots:
         self._optimizer = optimizer
         self._weights = [weights for weights in model.parameters() if weights.requires_grad]
         self._buffers = Buffers(model)
-        shards = -(-sum(w.numel() * (w.element_size() + _OPTIMISER_BYTES) for w in self._weights) // sharers)
-        size = shards if any(map(is_sharded, self._weights)) else shards * sharers
-        self.interval = min(max(size // _BYTES_PER_STEP_APART, _FEWEST_STEPS_APART), _MOST_STEPS_APART)
+        size = size_of(model) // (sharers if any(map(is_sharded, self._weights)) else 1)
+        self.interval = interval_for(size)
         # For each step, the layout of what was saved, and its tensors unless they are on disk.
         self._kept: dict[int, tuple[Any, list[torch.Tensor]]] = {}
         self._long_lived: list[int] = []
         self._taken = 0
-        self._folder: Path | None = None
-        if _IN_MEMORY * size > memory:
-            folder.mkdir(parents=True, exist_ok=True)
-            # Room for a checkpoint must be left too.
-            if shutil.disk_usage(folder).free < (needed := (_ON_DISK * sharers + 1) * size):
-                raise NoRoom(f"its snapshots need {needed / 2**30:.1f} GiB of disk")
-            # The Trainer pushes to the Hub whatever does not begin with an underscore.
-            self._folder = Path(tempfile.mkdtemp(prefix="_runlore-snapshots-", dir=folder))
+        self._folder = new_folder(folder, size, sharers) if _IN_MEMORY * size > memory else None
 
     @property
     def steps(self) -> list[int]:
@@ -122,6 +114,25 @@ class Snapshots:
             (self._folder / f"{step}.pt").unlink()
 
 
+def size_of(model: Any) -> int:
+    """The bytes of a whole snapshot."""
+    trainable = (weights for weights in model.parameters() if weights.requires_grad)
+    return sum(getattr(w, "ds_numel", w.numel()) * (w.element_size() + _OPTIMISER_BYTES) for w in trainable)
+
+
+def interval_for(size: int) -> int:
+    return min(max(size // _BYTES_PER_STEP_APART, _FEWEST_STEPS_APART), _MOST_STEPS_APART)
+
+
+def new_folder(parent: Path, size: int, sharers: int) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    # Room for a checkpoint must be left too.
+    if shutil.disk_usage(parent).free < (needed := (_ON_DISK * sharers + 1) * size):
+        raise NoRoom(f"its snapshots need {needed / 2**30:.1f} GiB of disk")
+    # The Trainer pushes to the Hub whatever does not begin with an underscore.
+    return Path(tempfile.mkdtemp(prefix="_runlore-snapshots-", dir=parent)).absolute()
+
+
 def _copy(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """A deep copy with each value of that kind changed.
 
@@ -153,6 +164,7 @@ def lower_rate(optimizer: Any, scheduler: Any, factor: float) -> None:
     schedulers = [getattr(scheduler, "scheduler", scheduler)]
     for one in schedulers:
         schedulers += getattr(one, "_schedulers", [])
-        for name in ("base_lrs", "_last_lr"):
+        # The last four are DeepSpeed's.
+        for name in ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "delta_lrs", "org_lrs"):
             if hasattr(one, name):
                 setattr(one, name, [rate * factor for rate in getattr(one, name)])

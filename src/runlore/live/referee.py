@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from runlore.live.history import Row
 from runlore.live.monitor import Monitor
-from runlore.report import Finding, Severity
+from runlore.report import RECOVER, Finding, Severity
 from runlore.rules import NAN_RULE, RULES
 from runlore.run import Intervention
 from runlore.words import count, number
@@ -158,6 +158,7 @@ class Referee:
             self.findings.append(finding)
             first = min(finding.spans[0][0], step) if finding.spans else step
             text = f"{finding.message} {finding.sequel}"
+            text = text.replace(f" {RECOVER.text}", "") if self.mode == "recover" else text
             self._record(Intervention("warning", step, first, text, finding.rule, severity=finding.severity))
         climbs = [standing[rule] for rule in ("divergence", "loss-spike") if rule in standing]
         for at, trace in list(self._suspects.items()):
