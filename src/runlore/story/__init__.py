@@ -22,6 +22,7 @@ def tell(facts: Facts, findings: Sequence[Finding], forecast: Forecast | None) -
         *outline.interruptions(facts),
         *outline.guarding(facts),
         *course.main_metric(facts, findings),
+        *course.action_and_video(facts),
         *course.held_out(facts),
         *course.components(facts),
     ]

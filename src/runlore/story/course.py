@@ -133,6 +133,18 @@ def _round(step: int) -> int:
     return int(float(f"{step:.2g}"))
 
 
+def action_and_video(facts: Facts) -> Iterator[str]:
+    """A world-action model's total can fall while one of its two terms does not."""
+    clauses, terms = [], [name for name in facts.run.metrics if is_loss_term(name)]
+    for kind, words in (("action", ("action",)), ("video", ("dynamics", "video"))):
+        name = next((name for name in terms if any(word in name for word in words)), None)
+        if name and len(series := facts.run[name].finite) > 2:
+            term = Signal(series.steps, series.values, name=name, role="loss")
+            clauses.append(f"{kind} loss, {facts.run.logged_as.get(name, name)}, {_course(facts, term)}")
+    if len(clauses) == 2:
+        yield f"The {clauses[0]}. The {clauses[1]}."
+
+
 def held_out(facts: Facts) -> Iterator[str]:
     for signal in (*facts.eval_losses[: not facts.is_reinforcement], *facts.scores[:1]):
         if not len(rows := signal.finite):
