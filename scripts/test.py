@@ -16,6 +16,8 @@ if not PYTHON.exists():
     venv.create(ROOT / ".venv", with_pip=True)
 for command in (
     ["pip", "install", "--quiet", "--editable", ".[dev]"],
+    # Without its dependencies, since it holds numpy below 2 for no need of its own.
+    ["pip", "install", "--quiet", "--no-deps", "openpi-client"],
     ["pytest", *IN_PARALLEL, *sys.argv[1:]],
 ):
     if status := subprocess.run([PYTHON, "-m", *command], cwd=ROOT).returncode:

@@ -192,3 +192,11 @@ def least_squares(misfit: Callable[[Floats], Floats], start: Floats, rounds: int
         if not errors.min() < 0.999 * before:
             break
     return best
+
+
+def share_interval(hits: int, count: int) -> tuple[float, float]:
+    """Wilson's, of 95%."""
+    z, share = 1.96, hits / count
+    middle = share + z * z / (2 * count)
+    half = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
+    return max(0.0, (middle - half) / (1 + z * z / count)), min(1.0, (middle + half) / (1 + z * z / count))

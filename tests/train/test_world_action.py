@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from runlore.train.world_action import Policy, WorldActionModel, reach
-from runlore.train.world_action.acting import successes
 from runlore.train.world_action.model import WorldActionConfig, level_weight, shifted
+from runlore.train.world_action.simulation import successes
 
 from logs import explain, values
 from training import WORLD, held_out, rows, said, train

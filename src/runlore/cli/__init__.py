@@ -15,6 +15,7 @@ from runlore.cli.compare import compare, report
 from runlore.cli.completion import completion
 from runlore.cli.explain import demo, explain
 from runlore.cli.export import export
+from runlore.cli.models import act, evaluate
 from runlore.cli.next import next_step
 from runlore.cli.recipe import recipe
 from runlore.cli.rules import rules
@@ -91,6 +92,8 @@ def _exit_statuses() -> Iterator[None]:
         scan,
         export,
         train,
+        evaluate,
+        act,
         rules,
         demo,
         completion,

@@ -16,7 +16,17 @@ if TYPE_CHECKING:
     from runlore.report import Finding, Severity
     from runlore.train.frame import Outcome
 
-_EXTRA = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "pydantic", "gymnasium", "PIL")
+TRAINING_MODULES = (
+    "torch",
+    "transformers",
+    "trl",
+    "peft",
+    "accelerate",
+    "datasets",
+    "pydantic",
+    "gymnasium",
+    "PIL",
+)
 _EXIT_STATUS_OF_SIGNALS = 128
 
 
@@ -29,8 +39,8 @@ _EXIT_STATUS_OF_SIGNALS = 128
 )
 @click.option(
     "--preset",
-    type=click.Choice(["tiny"]),
-    help="A small new model on built-in data: a few minutes on a CPU.",
+    type=click.Choice(["tiny", "metaworld"]),
+    help="A small new model on built-in data: tiny takes a few minutes on a CPU, and metaworld half an hour.",
 )
 @click.option(
     "--config",
@@ -41,7 +51,10 @@ _EXIT_STATUS_OF_SIGNALS = 128
 @click.option("--fix", is_flag=True, help="With --like, apply the advice of the log's findings.")
 @click.option("--model", metavar="NAME", help="A Hub model or a local folder.")
 @click.option(
-    "--data", multiple=True, metavar="PATH", help="A training file, folder or pattern. May be repeated."
+    "--data",
+    multiple=True,
+    metavar="PATH",
+    help="A training file, folder, pattern or LeRobot data set. May be repeated.",
 )
 @click.option("--set", "settings", multiple=True, metavar="SECTION.KEY=VALUE", help="Change one setting.")
 @click.option(
@@ -76,7 +89,7 @@ def train(
     """
     if not (output_dir or check):
         raise click.UsageError("Missing option '--output-dir'.")
-    require("training", "train", *_EXTRA)
+    require("training", "train", *TRAINING_MODULES)
     if check or not output_dir:
         exit_if_reached(_checked(asked), fail_on)
         return
@@ -84,23 +97,21 @@ def train(
     from runlore.train.settings import Request
 
     try:
-        config = plan(Request(**asked), output_dir, _say, resume=resume, overwrite=overwrite)
+        config = plan(Request(**asked, suited=_suited), output_dir, say, resume=resume, overwrite=overwrite)
         if resume and is_finished(output_dir):
-            _say(f"The run in {output_dir} is already finished.")
+            say(f"The run in {output_dir} is already finished.")
             return
         from runlore.train import frame
 
         outcome = frame.train(
-            config, output_dir, _say, resume=resume, overwrite=overwrite, stop_after=stop_after
+            config, output_dir, say, resume=resume, overwrite=overwrite, stop_after=stop_after
         )
     except OSError as error:
         raise RunloreError(f"{error.filename or output_dir}: {error.strerror or error}") from None
     if outcome.step < outcome.planned_steps and not outcome.ruined:
         is_saved = (output_dir / f"checkpoint-{outcome.step}").exists()
         saved = "with a checkpoint" if is_saved else "without a checkpoint"
-        _say(
-            f"Stopped at step {outcome.step:,} of {outcome.planned_steps:,}, {saved}. Add --resume to go on."
-        )
+        say(f"Stopped at step {outcome.step:,} of {outcome.planned_steps:,}, {saved}. Add --resume to go on.")
     if outcome.signal:
         sys.exit(_EXIT_STATUS_OF_SIGNALS + outcome.signal)
     if _is_main_process():
@@ -110,21 +121,27 @@ def train(
 def _checked(asked: dict[str, Any]) -> "list[Finding]":
     from runlore.train.settings import Request, resolve
 
-    if (request := Request(**asked)).is_bare:
+    if (request := Request(**asked, suited=_suited)).is_bare:
         raise RunloreError(
             "there is nothing to check: give --preset tiny, --config FILE, or --model and --data"
         )
-    config = resolve(request, _say)
+    config = resolve(request, say)
     from runlore.train import frame
 
-    return frame.check(config, _say)
+    return frame.check(config, say)
+
+
+def _suited(config: Any) -> dict[str, Any]:
+    from runlore.train.world_action.sizing import suited_settings
+
+    return suited_settings(config)
 
 
 def _is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     if _is_main_process():
         click.echo("\n".join(screen().wrap(text, "", "  ")), err=True)
 

@@ -23,7 +23,8 @@ _RESULTS = (
     STATE_FILE, HELD_OUT_FILE, STAGING, "adapter_config.json", "adapter_model.safetensors",
     "config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json",
     "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "training_args.bin",
-    "warm-start", "imagined.png", "value_head.safetensors", "ruined-*checkpoint-*", "_ruined-*checkpoint-*",
+    "warm-start", "imagined.png", "imagined.mp4", "metaworld-dataset", "value_head.safetensors",
+    "ruined-*checkpoint-*", "_ruined-*checkpoint-*",
 )  # fmt: skip
 
 

@@ -1,7 +1,8 @@
 """From the command line to one checked configuration, without importing a training library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,7 +13,7 @@ from runlore.errors import RunloreError
 from runlore.train.settings.kinds import SCHEMAS
 from runlore.train.settings.layers import Layer, merge, read_layer, setting_layer, with_absolute_paths
 from runlore.train.settings.like import Say, layer_like, usable
-from runlore.train.settings.presets import TINY
+from runlore.train.settings.presets import PRESETS
 from runlore.train.settings.schema import CONFIG_VERSION, Config
 from runlore.words import listing, shorten, suggestion
 
@@ -31,6 +32,8 @@ class Request:
     model: str | None = None
     data: Sequence[str] = ()
     settings: Sequence[str] = ()
+    # For world-action without a preset, gives the layer under all others: what suits the data and machine.
+    suited: Callable[[Config], Layer] | None = None
 
     @property
     def is_bare(self) -> bool:
@@ -40,7 +43,9 @@ class Request:
 def resolve(request: Request, say: Say) -> Config:
     schema = SCHEMAS[request.kind]
     fields = _section(schema, "recipe").model_fields
-    layers: list[Layer] = [TINY[request.kind]] if request.preset else []
+    if request.preset and request.kind not in PRESETS[request.preset]:
+        raise RunloreError(f"--preset {request.preset} is for {listing(list(PRESETS[request.preset]))}")
+    layers: list[Layer] = [PRESETS[request.preset][request.kind]] if request.preset else []
     if request.config:
         layers.append(_file_layer(request.config, request.kind, say))
     if request.like:
@@ -51,9 +56,12 @@ def resolve(request: Request, say: Say) -> Config:
         raise RunloreError("--fix applies the advice for a log, so it needs --like LOG")
     layers += [{"model": {"name": request.model}}] if request.model else []
     layers += [{"data": {"train": list(request.data)}}] if request.data else []
-    merged: Layer = {"kind": request.kind, "data": {}}
-    for layer in (*layers, *map(setting_layer, request.settings)):
-        merged = merge(merged, layer)
+    layers = [{"kind": request.kind, "data": {}}, *layers, *map(setting_layer, request.settings)]
+    merged = reduce(merge, layers)
+    if request.suited and request.kind == "world-action" and not request.preset:
+        # Sizes that are given may fit only beside the suited ones, so they are checked afterwards.
+        asked = {name: merged[name] for name in merged.keys() - {"model"}}
+        merged = reduce(merge, layers, request.suited(_validated(schema, asked)))
     return _validated(schema, with_absolute_paths(_validated(schema, merged).model_dump()))
 
 

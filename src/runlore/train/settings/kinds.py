@@ -167,6 +167,12 @@ class WorldModel(Section):
     frames_per_block: Count = 1
     actions_per_block: Count = 4
     sampling_steps: Count = 8
+    # At 0 it is a plain policy, which imagines nothing.
+    video_loss_weight: Amount = 1
+    # For LeRobot data: pretrained ones by name, and the numbers in a token.
+    autoencoder: str | None = None
+    text_encoder: str | None = None
+    latent_size: Count = 24
 
     @model_validator(mode="after")
     def _consistent(self) -> "WorldModel":
@@ -187,6 +193,10 @@ class Episodes(Data):
     frame_key: str = "pixels"
     state_key: str = "agent_pos"
     test_episodes: Count = 20
+    # Of a LeRobot data set. By default, all but depth maps.
+    cameras: Names = []
+    # How many episodes the metaworld preset records.
+    recorded_episodes: Count = 240
 
 
 class WorldRecipe(Recipe):

@@ -26,7 +26,7 @@ _SUPERSEDES = {
 
 _MAY_BE_LOCAL = {
     "data": ("train", "validation", "dataset"),
-    "model": ("name", "tokenizer"),
+    "model": ("name", "tokenizer", "autoencoder", "text_encoder"),
     "reward": ("model", "functions"),
 }
 

@@ -1,4 +1,4 @@
-"""Each kind's tiny preset: a new model on data that needs no download, in a few minutes on two cores."""
+"""New models on data that needs no download. Each kind's tiny one takes a few minutes on two cores."""
 
 from typing import Any
 
@@ -67,3 +67,18 @@ TINY: dict[str, dict[str, Any]] = {
         },
     },
 }
+
+_METAWORLD = {
+    "model": {
+        "image_size": 64,
+        "patch_size": 16,
+        "latent_size": 40,
+        "hidden_size": 96,
+        "num_hidden_layers": 3,
+        "blocks": 1,
+        "sampling_steps": 4,
+    },
+    "data": {"builtin": "metaworld", "environment": "runlore/MetaWorld-v0", "test_episodes": 80},
+    "recipe": {"learning_rate": 2e-3, "max_steps": 6000, "per_device_train_batch_size": 32},
+}
+PRESETS = {"tiny": TINY, "metaworld": {"world-action": _METAWORLD}}

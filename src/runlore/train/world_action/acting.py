@@ -1,75 +1,152 @@
 """Acting in closed loop: imagine a block, carry out its actions, look again."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Mapping
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 
-from runlore.train.world_action.episodes import as_images
+from runlore.errors import RunloreError
+from runlore.train.language_models import pretrained
+from runlore.train.world_action.episodes import ONLY_CAMERA, STATE, TASK, as_images, as_pixels
+from runlore.train.world_action.model import WorldActionConfig, WorldActionModel
+from runlore.words import listing, shorten
 
-# For an environment that sets no limit of its own.
-_MOST_STEPS = 2000
+# What openpi's clients and LeRobot's simulators call them.
+_OTHER_NAMES = {TASK: "prompt", STATE: "agent_pos", ONLY_CAMERA: "pixels"}
+
+
+def load_model(name: str, field: str) -> Any:
+    values = pretrained(_Settings, name, field)
+    if values.get("model_type") != WorldActionConfig.model_type:
+        raise RunloreError(f"{field}: {name} is not a world-action model")
+    return pretrained(WorldActionModel, name, field, use_safetensors=True)
+
+
+class _Settings:
+    @staticmethod
+    def from_pretrained(name: str, **_: Any) -> Any:
+        return WorldActionConfig.get_config_dict(name)[0]
 
 
 class Policy:
-    """Gives one action for each observation, of one episode or of several that run in step.
+    """Gives one action for each observation. Call `reset` before each new episode.
 
-    Frames are uint8 (height, width, 3) and states are vectors, each with a leading axis for several episodes.
+    An observation has LeRobot's keys: each camera (uint8, height x width x 3), `observation.state`, `task`.
     """
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self.model = model
         self.reset()
 
+    @classmethod
+    def from_pretrained(cls, name: str | os.PathLike[str], device: str | None = None) -> "Policy":
+        """On a GPU if there is one, unless `device` says otherwise."""
+        model = load_model(os.fspath(name), "the policy")
+        return cls(model.to(device or torch.accelerator.current_accelerator(check_available=True) or "cpu"))
+
     def reset(self) -> None:
-        """Call before each new episode."""
         self._step = 0
+        # As tokens, so that each frame is encoded once.
         self._frames: list[torch.Tensor] = []
         self._states: list[torch.Tensor] = []
+        self._imagined: torch.Tensor | None = None
+
+    def act(self, observation: Mapping[str, Any]) -> Any:
+        """One action, in the data set's units. The cameras are read only when a frame is due."""
+        state, task = self._checked(observation)
+        images = self._images(observation) if self._is_frame_due else None
+        return self._advance(images, state[None], task)[0]
+
+    def plan(self, observation: Mapping[str, Any]) -> Any:
+        """A whole chunk of actions, for a caller that looks again only once it has carried them out."""
+        (state, task), images = self._checked(observation), self._images(observation)
+        if self._imagined is not None:
+            # The frames between two looks are the ones that it imagined.
+            self._frames += self._imagined.unbind(1)[:-1]
+        self._step = 0
+        self._advance(images, state[None], task)
+        return self._plan[0]
+
+    def imagined(self) -> dict[str, Any]:
+        """For each camera, the frames that go with the last chunk, as uint8 (time, height, width, 3)."""
+        if self._imagined is None:
+            raise RunloreError("the policy has not acted yet")
+        cameras = map(as_pixels, self.model.decode(self._imagined[0]))
+        return dict(zip(self.model.config.views, cameras, strict=True))
 
     def __call__(self, frame: Any, state: Any) -> Any:
+        """For a model of .npz episodes. With a leading axis, it acts in several episodes that run in step."""
         if np.ndim(frame) == 3:
             return self(np.asarray(frame)[None], np.asarray(state)[None])[0]
-        config, device = self._model.config, self._model.device
+        if self.model.config.cameras:
+            raise RunloreError("this model takes an instruction, so call act(observation)")
+        return self._advance([as_images(frame, self.model.config.views[ONLY_CAMERA])], state, None)
+
+    @property
+    def _is_frame_due(self) -> bool:
+        return not self._step % (self.model.config.actions_per_block // self.model.config.frames_per_block)
+
+    def _advance(self, images: list[torch.Tensor] | None, states: Any, task: str | None) -> Any:
+        model, config = self.model, self.model.config
+        if images and self._is_frame_due:
+            self._frames.append(model.encode(images))
         place, self._step = self._step % config.actions_per_block, self._step + 1
-        if place % (config.actions_per_block // config.frames_per_block) == 0:
-            self._frames.append(as_images(frame, config.image_size).to(device))
         if place == 0:
             # What was really seen takes the place of what was imagined, as far back as a window reaches.
-            self._states = [*self._states, torch.tensor(np.array(state), dtype=torch.float32, device=device)][
-                -config.blocks :
-            ]
+            self._states.append(torch.tensor(np.array(states), dtype=torch.float32, device=model.device))
+            self._states = self._states[-config.blocks :]
             self._frames = self._frames[-1 - (len(self._states) - 1) * config.frames_per_block :]
-            _, actions = self._model.imagine(
-                torch.stack(self._frames, dim=1), torch.stack(self._states, dim=1)
-            )
+            instruction = None if task is None else model.instructions.prepare(task)[None].to(model.device)
+            context = (torch.stack(parts, dim=1) for parts in (self._frames, self._states))
+            self._imagined, actions = model.sample(*context, instruction)
             self._plan = actions.float().cpu().numpy()
         return self._plan[:, place]
 
+    def _checked(self, observation: Any) -> tuple[Any, str | None]:
+        if not isinstance(observation, Mapping):
+            raise RunloreError(f"an observation is a dict, not a {type(observation).__name__}")
+        config, state, task = self.model.config, np.zeros(0), None
+        for camera in config.views:
+            _key(observation, camera)
+        if size := len(config.state_mean):
+            state = _array(observation, STATE)
+            if state.shape != (size,) or state.dtype.kind not in "fiu":
+                raise RunloreError(
+                    f"{STATE} must be {size} numbers, not {state.dtype} of shape {state.shape}"
+                )
+            if not np.isfinite(state).all():
+                raise RunloreError(f"{STATE} must be finite")
+        if config.cameras:
+            if not isinstance(task := observation[_key(observation, TASK)], str):
+                raise RunloreError(f"{TASK} must be text, not {shorten(repr(task), 40)}")
+            self.model.instructions.check(task)
+        return state, task
 
-def successes(
-    environment: str, seeds: Sequence[int], keys: tuple[str, str], act: Callable[[Any, Any], Any] | None
-) -> list[bool]:
-    """Whether each episode reported `is_success`. `keys` name the frame and state. No `act` is random."""
-    worlds = [gymnasium.make(environment) for _ in seeds]
+    def _images(self, observation: Mapping[str, Any]) -> list[torch.Tensor]:
+        images = []
+        for camera, size in self.model.config.views.items():
+            frame = _array(observation, camera)
+            if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
+                raise RunloreError(
+                    f"{camera} must be uint8 of shape (height, width, 3), not {frame.dtype} {frame.shape}"
+                )
+            images.append(as_images(frame[None], size))
+        return images
+
+
+def _key(observation: Mapping[str, Any], name: str) -> str:
+    keys = list(observation)
+    for spelling in (name, name.replace(".", "/"), _OTHER_NAMES.get(name, name)):
+        if spelling in keys:
+            return spelling
+    has = listing([shorten(str(key), 40) for key in keys], 9) or "nothing"
+    raise RunloreError(f"the observation lacks {name}. It has {has}")
+
+
+def _array(observation: Mapping[str, Any], name: str) -> Any:
     try:
-        seen = [world.reset(seed=seed)[0] for world, seed in zip(worlds, seeds, strict=True)]
-        for world, seed in zip(worlds, seeds, strict=True):
-            world.action_space.seed(seed)
-        won, running = [False] * len(worlds), set(range(len(worlds)))
-        for _ in range(_MOST_STEPS):
-            if not running:
-                break
-            actions = act(*(np.array([one[key] for one in seen]) for key in keys)) if act else None
-            for index in sorted(running):
-                space = worlds[index].action_space
-                action = space.sample() if actions is None else np.clip(actions[index], space.low, space.high)
-                seen[index], _, ended, cut, info = worlds[index].step(action)
-                won[index] |= bool(info.get("is_success"))
-                running -= {index} if ended or cut else set()
-        return won
-    finally:
-        for world in worlds:
-            world.close()
+        return np.asarray(observation[_key(observation, name)])
+    except (ValueError, TypeError):
+        raise RunloreError(f"{name} must be an array") from None

@@ -3,7 +3,7 @@
 import hashlib
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,34 @@ from runlore.errors import RunloreError
 from runlore.words import first_line
 
 Episode = dict[str, Any]
+# LeRobot's keys. An .npz episode's one camera goes by the last.
+STATE, ACTION, TASK, ONLY_CAMERA = "observation.state", "action", "task", "observation.image"
 
 # Episodes past this many bytes are read again from disk each time they are used.
 _MOST_BYTES_KEPT = 4 << 30
+
+
+@dataclass(frozen=True)
+class Take:
+    """A checked episode, with a row for each frame. Action t follows frame t."""
+
+    name: str
+    states: Any
+    actions: Any
+    tasks: Sequence[str]
+    # Decodes a camera's frames as they are needed.
+    frames: Callable[[str], Iterator[Any]]
+
+
+def as_take(name: str, episode: Episode) -> Take:
+    steps = len(episode["actions"])
+    return Take(
+        name,
+        episode["states"][:steps],
+        episode["actions"],
+        [""] * steps,
+        lambda _: iter(episode["frames"][:steps]),
+    )
 
 
 def read_episode(path: Path) -> Episode:
@@ -31,14 +56,40 @@ def read_episode(path: Path) -> Episode:
         raise RunloreError(f"{path}: {first_line(error)}") from None
 
 
-def as_images(frames: Any, size: int) -> torch.Tensor:
-    """From uint8 (time, height, width, 3) to the model's floats (time, 3, size, size)."""
+def as_images(frames: Any, size: Sequence[int]) -> torch.Tensor:
+    """From uint8 (time, height, width, 3) to the model's floats (time, 3, height, width)."""
     images = torch.from_numpy(np.array(frames)).permute(0, 3, 1, 2) / 255
-    return (
-        images
-        if images.shape[2:] == (size, size)
-        else torch.nn.functional.interpolate(images, size, mode="area")
-    )
+    if images.shape[2:] == (size := tuple(size)):
+        return images
+    return torch.nn.functional.interpolate(images, size, mode="area")
+
+
+def as_pixels(images: torch.Tensor) -> Any:
+    return (255 * images.clamp(0, 1)).round().byte().movedim(-3, -1).cpu().numpy()
+
+
+class Scales:
+    """The mean and spread of states and actions, under the model configuration's names."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Any] = {}
+
+    def add(self, states: Any, actions: Any) -> None:
+        for key, values in (("state", states.astype(float)), ("action", actions.astype(float))):
+            sums = np.array([(values**power).sum(axis=0) for power in range(3)])
+            self._sums[key] = self._sums.get(key, 0) + sums
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return {f"{key}s": sums.shape[1] for key, sums in self._sums.items()}
+
+    def to_dict(self) -> dict[str, list[float]]:
+        scales: dict[str, list[float]] = {}
+        for key, (count, total, squares) in self._sums.items():
+            spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
+            scales[f"{key}_mean"] = (total / count).tolist()
+            scales[f"{key}_spread"] = np.where(spread > 1e-6, spread, 1).tolist()
+        return scales
 
 
 @dataclass(frozen=True)
@@ -47,34 +98,24 @@ class Recording:
 
     loaders: list[Callable[[], Episode]]
     lengths: list[int]
-    # Mean and spread of states and actions, under the model configuration's names.
     scales: dict[str, list[float]]
     digest: str
 
 
 def check_episodes(named: Iterable[tuple[str, Callable[[], Episode]]]) -> Recording:
     loaders, lengths, kept, digest = [], [], 0, hashlib.sha256()
-    sums: dict[str, Any] = {}
+    scales = Scales()
     for name, load in named:
         episode = load()
-        if problem := _problem(episode, {key: total.shape[1] for key, total in sums.items()}):
+        if problem := _problem(episode, scales.widths):
             raise RunloreError(f"{name}: {problem}")
-        for key in ("states", "actions"):
-            values = episode[key].astype(float)
-            sums[key] = sums.get(key, 0) + np.array([(values**power).sum(axis=0) for power in range(3)])
+        scales.add(episode["states"], episode["actions"])
         for values in episode.values():
             digest.update(values.tobytes())
         kept += episode["frames"].nbytes
         loaders.append(partial(dict, episode) if kept <= _MOST_BYTES_KEPT else load)
         lengths.append(len(episode["actions"]))
-    scales: dict[str, list[float]] = {}
-    for key, (count, total, squares) in sums.items():
-        spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-        scales |= {
-            f"{key[:-1]}_mean": (total / count).tolist(),
-            f"{key[:-1]}_spread": np.where(spread > 1e-6, spread, 1).tolist(),
-        }
-    return Recording(list(loaders), lengths, scales, digest.hexdigest())
+    return Recording(list(loaders), lengths, scales.to_dict(), digest.hexdigest())
 
 
 def _problem(episode: Episode, widths: dict[str, int]) -> str | None:
@@ -122,7 +163,7 @@ class Windows(torch.utils.data.Dataset):
         return {
             "frames": as_images(
                 episode["frames"][steps[:: chunk // config.frames_per_block].clip(max=last)],
-                config.image_size,
+                (config.image_size, config.image_size),
             ),
             "states": torch.tensor(episode["states"][acted[:, 0].clip(max=last)], dtype=torch.float32),
             "actions": torch.tensor(episode["actions"][acted.clip(max=last - 1)], dtype=torch.float32),
