@@ -273,6 +273,35 @@ def _without_padding(trainer: Any) -> Any:
     return trainer
 
 
+def _cut_before_the_end(kitchen: Kitchen) -> Any:
+    trainer = kitchen.translation(end="", truncation=True, max_length=19)
+    for row in trainer.train_dataset:
+        row["labels"] += [1]
+    return trainer
+
+
+def _roberta(kitchen: Kitchen) -> Any:
+    path, tokenizer = kitchen.saved(hf.RobertaForMaskedLM, max_position_embeddings=32), kitchen.tokenizer()
+    rows = [{**tokenizer("".join(pair), truncation=True, max_length=32), "label": 1} for pair in pairs()]
+    return kitchen.trainer(hf.AutoModelForSequenceClassification.from_pretrained(path), rows, None, tokenizer)
+
+
+def _packed_leak(kitchen: Kitchen) -> Any:
+    trainer = kitchen.trl(packing=True, max_length=256)
+    trainer.eval_dataset = kitchen.trl(packing=True, max_length=160).train_dataset
+    return trainer
+
+
+def _padded_tags(kitchen: Kitchen) -> Any:
+    tokenizer, path = kitchen.tokenizer(), kitchen.saved(hf.BertForMaskedLM)
+    rows = [tokenizer("".join(pair)) for pair in pairs()]
+    rows = [{**row, "labels": [token % 2 for token in row.input_ids]} for row in rows]
+    collator = hf.DataCollatorForTokenClassification(tokenizer, label_pad_token_id=0)
+    return kitchen.trainer(
+        hf.AutoModelForTokenClassification.from_pretrained(path), rows, collator, tokenizer
+    )
+
+
 Case = Callable[[Kitchen], Any]
 CORRECT: dict[str, Case] = {
     "chats masked by hand": Kitchen.sft,
@@ -307,6 +336,10 @@ MISTAKES: dict[str, tuple[str, Case]] = {
         "answers-truncated",
         lambda k: k.translation(truncation=True, max_length=24),
     ),
+    "a short limit on targets that still end": ("answers-truncated", _cut_before_the_end),
+    "a limit that RoBERTa's positions miss": ("index-out-of-range", _roberta),
+    "packed evaluation on training rows": ("eval-in-train", _packed_leak),
+    "padding labelled as a class": ("padding-trained", _padded_tags),
     "a short limit on pairs": ("answers-truncated", lambda k: k.dpo(max_length=32)),
     "a limit that prompts fill": ("all-labels-masked", lambda k: k.sft(limit=8)),
     "shifted blocks": ("labels-shifted-twice", lambda k: k.blocks(shift=1)),

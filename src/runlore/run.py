@@ -89,6 +89,8 @@ class Crash:
 
 # In the text of a preflight's finding, this stands between its message and its advice.
 BEFORE_ADVICE = " Do: "
+# What follows the rows that a culprit names, and what to do about them.
+OF_THE_DATA, MEND_ROWS = " of the data set", "Look at those rows, and mend or drop them."
 GUARD_ACTIONS = ("warning", "skip", "rollback", "lower-rate", "new-level", "stop", "culprit", "preflight")
 
 

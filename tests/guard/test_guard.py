@@ -1,6 +1,7 @@
 """The guard in real Trainer runs. CI runs this file on the last transformers 4 as well."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ def test_warn_reports_once_and_changes_nothing(tmp_path, capsys):
     assert torch.equal(weights(trainer), weights(bare))
     assert trainer.state.global_step == STEPS and not guard.stopped
     said = capsys.readouterr().err
-    assert said.count(", divergence: ") == 1
+    assert len(re.findall("warning at .*, divergence: ", said)) == 1
     assert "warning at step 62 (since 61), divergence" in said
 
 
@@ -78,7 +79,7 @@ def test_recover_skips_a_nan_batch(tmp_path, clean, arguments):
     trainer.save_state()
     report = runlore.explain(tmp_path)
     assert report.outcome == "healthy"
-    assert [(event.kind, event.count) for event in report.events] == [("guard-skip", 2)]
+    assert [(event.kind, event.count) for event in report.events] == [("guard-culprit", 1), ("guard-skip", 2)]
 
 
 @pytest.mark.parametrize("memory", [2 << 30, 0])
@@ -155,10 +156,11 @@ def test_fp16s_scaler_is_left_to_its_work(tmp_path):
 def test_where_it_cannot_restore_it_says_so_and_stops(tmp_path, capsys):
     guard = Guard("recover")
     trainer = blow_up(bench(tmp_path, guard).supervised(), 50)
-    next(trainer.model.parameters()).device_mesh = None
-    trainer._has_mixed_mesh_grads = lambda _: False
+    trainer.optimizer = type("ZeroRedundancyOptimizer", (torch.optim.AdamW,), {})(
+        trainer.model.parameters(), 0.01
+    )
     trained(trainer)
-    assert capsys.readouterr().err.startswith("runlore guard cannot restore this run, because the weights")
+    assert capsys.readouterr().err.startswith("runlore guard cannot restore this run, because the optimiser")
     assert actions(trainer) == [("stop", 72)]
 
 
@@ -278,7 +280,8 @@ def test_few_checkpoints_are_spared_and_none_at_a_good_end(tmp_path):
 def test_a_stretch_of_skips_reads_the_same_from_the_console(tmp_path, capsys):
     trained(benches.with_nan(bench(tmp_path, Guard("recover"), max_steps=20).supervised(), range(10, 16)))
     (tmp_path / "log").write_text("{'loss': 1.0, 'step': 20}\n" + capsys.readouterr().err)
-    assert [(event.step, event.count) for event in runlore.explain(tmp_path / "log").events] == [(15, 6)]
+    skips = [event for event in runlore.explain(tmp_path / "log").events if event.kind == "guard-skip"]
+    assert [(event.step, event.count) for event in skips] == [(15, 6)]
 
 
 def test_bad_arguments_are_named():

@@ -158,3 +158,17 @@ def test_a_fit_recovers(tmp_path, clean, fault):
 def test_a_fit_is_ended(tmp_path):
     _, trainer = loops.lightning(tmp_path, guard := LightningGuard("stop"), nan_row=3000)
     assert guard.stopped and trainer.global_step == 3000 // loops.BATCH + 1
+
+
+def test_a_stop_leaves_the_last_good_checkpoint(tmp_path, clean):
+    options = {"enable_checkpointing": True, "jolts": [140]}
+    _, trainer = loops.lightning(tmp_path, guard := LightningGuard("stop"), **options)
+    saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=False)
+    assert guard.stopped and saved["global_step"] == 100
+
+
+def test_the_report_names_the_row_too():
+    _, guard = loops.loop(guarded("stop"), nan_row=7, prepare=lambda model: model[:1] + model[2:])
+    report = runlore.explain(guard.log_file)
+    assert "row 7 of" in report.faults[0].message and "mend or drop" in report.faults[0].advice
+    assert "row 7 of" in " ".join(report.story) and "a live job" not in " ".join(report.story)

@@ -5,6 +5,7 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from runlore.live.history import History
@@ -32,11 +33,34 @@ def test_a_blow_up_is_caught_as_soon_at_any_step(onset):
     assert ("rollback", onset + 1, "divergence") in done(state, "recover")
 
 
-@pytest.mark.parametrize(("last", "is_fault"), [(7.23, False), (70, True)])
+@pytest.mark.parametrize(("last", "is_fault"), [(7.23, False), (1000, True)])
 def test_the_first_steps_of_small_batches_may_scatter(last, is_fault):
     losses = [8.26, 1.11, 1.8, 2.54, 5.15, 4.68, 1.1 * last, last]
     state = make_state(1000, every=1, until=8, metrics={"loss": lambda step: losses[int(step) - 1]})
     assert bool(done(state, "recover")) == is_fault
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_batches_of_one_are_no_fault_and_hide_none(seed):
+    losses = np.random.default_rng(seed).exponential(size=301)
+
+    def state(factor):
+        return make_state(
+            every=1, until=220, metrics={"loss": lambda s: losses[s] * (factor if s > 200 else 1)}
+        )
+
+    assert not done(state(1), "recover")
+    assert "rollback" in [action for action, *_ in done(state(300), "recover")]
+
+
+def test_a_jump_of_the_rate_is_no_warmup_and_its_blow_up_is_dated_rightly():
+    metrics = {
+        "loss": noisy(after(302, 4000, descent), 0.3),
+        "learning_rate": after(304, 3e-3, after(301, 5, 3e-3)),
+    }
+    report = explain(make_state(600, every=1, until=323, metrics=metrics))
+    assert "warmup_steps" not in report.recipe and report.recipe["learning_rate"].value == 3e-3
+    assert [f.spans[0][0] for f in report.findings if f.rule == "divergence"] == [302]
 
 
 def test_a_spike_that_heals_does_not_stop_a_run():

@@ -37,7 +37,9 @@ def _sentence(engine: Engine, sentence: str) -> str:
     names = {name: _own_name(engine, name) for name in _QUOTED.findall(sentence)}
     if not all(names.values()) or re.search(r"\b(?:Trainer|TRL)\b", sentence):
         return ""
-    return _QUOTED.sub(lambda quoted: names[quoted[1]], sentence)
+    # A plain name comes with its article, as in "the learning rate", and "a lower" has one already.
+    sentence = _QUOTED.sub(lambda quoted: names[quoted[1]], sentence)
+    return re.sub(r"\b([Aa] (?:lower|higher|fixed|smaller|larger|shorter|longer)) the ", r"\1 ", sentence)
 
 
 def _own_name(engine: Engine, name: str) -> str:

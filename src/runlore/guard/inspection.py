@@ -31,7 +31,9 @@ def inspect(trainer: Any, loader: Any) -> Setup:
                 size, collate = trainer._train_batch_size, twin(loader.collate_fn)
                 rows = samples.sampled_rows(loader, trainer.train_dataset, size)
                 batches = [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
-            compared, shared = samples.shared_rows(trainer.train_dataset, trainer.eval_dataset)
+            # Blocks that are cut anywhere differ even where their text is the same.
+            held_out = None if setup.is_wrapped else trainer.eval_dataset
+            compared, shared = samples.shared_rows(trainer.train_dataset, held_out)
             setup = replace(setup, compared_rows=compared, shared_rows=shared)
         except Exception as error:
             setup = replace(setup, crash=_crash(error, "data-loader"))
@@ -108,6 +110,7 @@ def _of_the_settings(trainer: Any, model: Any) -> Setup:
         end_tokens={
             token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])
         },
+        pad_token=getattr(tokenizer, "pad_token_id", None),
         start_token=getattr(tokenizer, "bos_token_id", None),
         special_tokens={
             place: str(token) for place, token in getattr(tokenizer, "added_tokens_decoder", {}).items()
@@ -151,7 +154,9 @@ def _with_batches(setup: Setup, trainer: Any, model: Any, batches: list[Any]) ->
         return setup
     tokenizer, config = _tokenizer(trainer), model.config
     pad = getattr(config if tokenizer is None else tokenizer, "pad_token_id", None)
-    is_text = setup.generates or setup.kind == "masked"
+    is_text = (
+        setup.generates or setup.kind == "masked" or type(model).__name__.endswith("TokenClassification")
+    )
     examples = [
         e for one in batches if is_text for e in samples.examples_in(one, setup.kind, pad, setup.end_tokens)
     ]
@@ -166,11 +171,9 @@ def _with_batches(setup: Setup, trainer: Any, model: Any, batches: list[Any]) ->
         indices["label"] = (int(classes.min()), int(classes.max()), setup.class_count)
     for name, table in model.named_modules() if len(tokens) and "position_ids" not in batches[0] else ():
         if name.endswith((".wpe", ".position_embeddings")) and isinstance(table, torch.nn.Embedding):
-            indices["position"] = (
-                0,
-                max(one["input_ids"].shape[-1] for one in batches) - 1,
-                table.num_embeddings,
-            )
+            # RoBERTa's positions begin after the pad token's.
+            size = table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
+            indices["position"] = (0, max(one["input_ids"].shape[-1] for one in batches) - 1, size)
     setup = replace(setup, examples=examples, indices=indices, classes=classes.tolist() if is_single else ())
     if not (setup.is_pretrained and any(not weights.requires_grad for weights in model.parameters())):
         return setup

@@ -13,6 +13,7 @@ import torch
 from runlore.errors import RunloreError
 from runlore.guard.core import checked_settings, say
 from runlore.guard.loop import LOG_FOLDER, LoopGuard, new_log
+from runlore.guard.patches import Patches
 from runlore.live.referee import Mode
 from runlore.report import Finding
 from runlore.roles import is_held_out
@@ -44,6 +45,7 @@ class LightningGuard(_Base):
         self._settings, self._log = checked_settings(mode, max_tries, snapshot_memory, ignore, options), log
         self._guard: LoopGuard | None = None
         self._losses: list[torch.Tensor] = []
+        self._patches = Patches()
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -75,6 +77,16 @@ class LightningGuard(_Base):
             log=self._log or (new_log(folder) if trainer.is_global_zero else folder / "unused"),
             **vars(self._settings),
         )
+        for saver in trainer.checkpoint_callbacks:
+            if hasattr(saver, "_should_skip_saving_checkpoint"):
+                self._patches.wrap(saver, "_should_skip_saving_checkpoint", self._skips_save)
+
+    def _skips_save(self, would_skip: Any, *arguments: Any) -> bool:
+        """A checkpoint of ruined weights would take the place of the last good one."""
+        return bool(would_skip(*arguments) or (self._guard and not self._guard.is_sound))
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._patches.undo()
 
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         if self._guard:

@@ -93,6 +93,11 @@ class LoopGuard:
     def findings(self) -> tuple[Finding, ...]:
         return tuple(self._referee.findings)
 
+    @property
+    def is_sound(self) -> bool:
+        """Whether the weights are worth a checkpoint: not while a fault stands."""
+        return self._core.order.sound
+
     def check(self, loss: Any, rows: Sequence[int] | None = None) -> bool:
         """Whether to make this update. `rows` are the batch's places in the data set.
 

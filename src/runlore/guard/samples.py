@@ -98,6 +98,11 @@ def _digests(dataset: Any, count: int) -> Iterator[tuple[int, bytes]]:
     for place, row in _rows(dataset, count):
         if not isinstance(row, Mapping) or left < 0:
             return
+        if "seq_lengths" in row and "input_ids" in row:
+            ends, tokens = np.cumsum([0, *row["seq_lengths"]]), np.asarray(row["input_ids"])
+            left -= len(tokens)
+            yield from ((place, hashlib.blake2b(tokens[a:b].tobytes()).digest()) for a, b in pairwise(ends))
+            continue
         # Other columns, such as an id, differ between the copies of one example.
         names = [name for name in row if name.endswith(("_ids", "_values", "_features")) or name == "labels"]
         digest = hashlib.blake2b()

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from runlore.live.referee import Trace
+from runlore.run import OF_THE_DATA
 from runlore.words import listing, number
 
 
 def named_rows(rows: Sequence[int]) -> str:
-    return f"row{'s' * (len(rows) > 1)} {listing([str(row) for row in rows], 12)} of the data set"
+    return f"row{'s' * (len(rows) > 1)} {listing([str(row) for row in rows], 12)}{OF_THE_DATA}"
 
 
 def of_nan(broken_at: Mapping[int, str | None]) -> Trace | None:
@@ -19,7 +20,7 @@ def of_nan(broken_at: Mapping[int, str | None]) -> Trace | None:
         return None
     place = broken_at[guilty[0]]
     if len(guilty) == len(broken_at) > 1:
-        text = f"Every row of the batch breaks alone, first in {place}, so the model is to blame."
+        text = f"Every row of the batch breaks alone, first in {place}, so the model or its loss is to blame."
         return Trace(text, {"broken_at": place})
     text = f"The cause is {named_rows(guilty)}, and the first value that is not finite is {place}."
     return Trace(text, {"rows": guilty, "broken_at": place})

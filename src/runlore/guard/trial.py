@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -52,9 +53,12 @@ def untouched(trainer: Any) -> Iterator[None]:
     model, device = trainer.model, trainer.args.device
     states, buffers = (random.getstate(), np.random.get_state()), Buffers(model)
     modes, before = {module: module.training for module in model.modules()}, dict(vars(trainer))
-    vars(trainer).update(
-        {n: copy.deepcopy(before[n]) for n in ("_metrics", "_stored_metrics") if n in before}
-    )
+    # A loss of the user's own may note or log something at each call.
+    own = {name: copy.copy(value) for name, value in before.items() if type(value) in (list, dict, deque)}
+    own |= {name: copy.deepcopy(before[name]) for name in ("_metrics", "_stored_metrics") if name in before}
+    own |= {"state": copy.copy(trainer.state), "log": lambda *_, **__: None}
+    own["state"].log_history = []
+    vars(trainer).update(own)
     is_cpu = device.type == "cpu"
     try:
         with torch.random.fork_rng([] if is_cpu else [device], device_type="cuda" if is_cpu else device.type):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from statistics import median
 
 import numpy as np
@@ -21,6 +20,8 @@ ABRUPT = frozenset(name for name, rule in RULES.items() if rule.abrupt)
 _CALM_ROWS = 32
 # Rows at the start of a launch that each get a look.
 _CLOSE_ROWS = 8
+# A loss is steady if, in so many rows, nine in ten fall by less than this factor.
+_SCATTER_ROWS, _STEADY = 128, 1.5
 _FEWEST_STEPS_APART, _MOST_STEPS_APART = 10, 200
 _RISING, _REWARDS = ("loss", "kl", "objective/kl"), ("reward", "objective/scores")
 _NEVER_ZERO = ("loss", "grad_norm", "rewards/chosen")
@@ -155,17 +156,26 @@ def _ceiling(calm: list[float]) -> float:
 
 
 def _may_be_noise(finding: Finding, rows: list[Row]) -> bool:
-    """A few single steps say little of their scatter, so an early climb must go well past all before it."""
-    if finding.rule not in ("divergence", "loss-spike") or not finding.spans or len(rows) > _CALM_ROWS:
+    """With small batches single steps scatter widely, and a look at every step finds chance climbs.
+
+    A climb must then stand well above every earlier stretch of its length, the more so the shorter it is.
+    """
+    if finding.rule not in ("divergence", "loss-spike") or not finding.spans:
         return False
-    onset, losses = finding.spans[0][0], {row["step"]: row["loss"] for row in rows if "loss" in row}
-    before = [loss for step, loss in losses.items() if step < onset]
-    later = [loss for step, loss in losses.items() if step >= onset]
-    if not (before and later) or min(before) <= 0:
+    losses = {row["step"]: row["loss"] for row in rows if math.isfinite(row.get("loss", math.nan))}
+    first, last = finding.spans[-1]
+    before = np.array([loss for step, loss in losses.items() if step < first][-_SCATTER_ROWS:])
+    later = np.array([loss for step, loss in losses.items() if first <= step <= last])
+    if not (len(before) and len(later)) or before.min() < 0:
         return False
-    # The more the rows before it fell and rose again, the further.
-    wobble = max((after / one for one, after in pairwise(before)), default=1)
-    return max(later) < 1.5 * max(before) * max(wobble, 1)
+    if finding.rule == "loss-spike" and len(before) < _CLOSE_ROWS:
+        return True
+    falls = before[:-1] / (before[1:] + 1e-12)
+    if not len(falls) or np.quantile(falls, 0.9 if len(before) >= _CALM_ROWS else 1) < _STEADY:
+        return False
+    width = min(len(later), len(before), _CALM_ROWS)
+    earlier, now = (np.convolve(part, np.ones(width), "valid").max() for part in (before, later))
+    return bool(now < earlier * (1 + 4 / math.sqrt(width)) * max(1, _CALM_ROWS / len(before)))
 
 
 def _is_slow(finding: Finding, history: History) -> bool:

@@ -9,7 +9,7 @@ from runlore.live.history import Row
 from runlore.live.monitor import Monitor
 from runlore.report import RECOVER, Finding, Severity
 from runlore.rules import NAN_RULE, RULES
-from runlore.run import Intervention
+from runlore.run import MEND_ROWS, Intervention
 from runlore.words import count, number
 
 Mode = Literal["warn", "stop", "recover"]
@@ -187,8 +187,7 @@ class Referee:
                 Finding("warning", trace.text, spans=spans, evidence=trace.evidence, rule=rule)
             )
         if trace.evidence.get("rows"):
-            advice = "Look at those rows, and mend or drop them."
-            self.findings[-1] = replace(self.findings[-1], advice=advice, actions=())
+            self.findings[-1] = replace(self.findings[-1], advice=MEND_ROWS, actions=())
 
     def _roll_back(
         self, step: int, good: int, rule: str, message: str, snapshots: Sequence[int], loss: float

@@ -6,7 +6,7 @@ from dataclasses import replace
 from runlore.recover import Facts
 from runlore.report import SEVERITIES, Finding
 from runlore.rules._base import Do, Rule, found
-from runlore.run import BEFORE_ADVICE, Intervention
+from runlore.run import BEFORE_ADVICE, MEND_ROWS, OF_THE_DATA, Intervention
 
 
 def with_live_findings(
@@ -14,7 +14,7 @@ def with_live_findings(
 ) -> list[Finding]:
     seen = [item for item in facts.run.interventions if item.rule in rules and item.rule not in ignore]
     for stop in (item for item in seen if item.action == "stop"):
-        findings = [rules[stop.rule].completed(_stopped(facts, stop))] + [
+        findings = [_stopped(facts, stop, rules[stop.rule])] + [
             replace(finding, caused_by=stop.rule) if finding.rule == "run-ended-early" else finding
             for finding in findings
             if finding.rule != stop.rule
@@ -39,14 +39,18 @@ def _before_training(item: Intervention) -> Finding:
     return found(severity, f"Before training: {message}", *[Do(advice)] * bool(advice), guard=item.action)
 
 
-def _stopped(facts: Facts, stop: Intervention) -> Finding:
-    return found(
+def _stopped(facts: Facts, stop: Intervention, rule: Rule) -> Finding:
+    traces = (item for item in facts.run.interventions if item.action == "culprit" and item.step == stop.step)
+    rows = next((item.text for item in traces if OF_THE_DATA in item.text), "")
+    finding = found(
         "error",
-        f"The guard ended the run at {facts.at(stop.step)}. {stop.text}",
+        f"The guard ended the run at {facts.at(stop.step)}. {stop.text} {rows}".strip(),
+        *[Do(MEND_ROWS)] * bool(rows),
         spans=[(stop.first_step, stop.step)],
         good_until=stop.step if stop.first_step == stop.step else stop.first_step - 1,
         guard=stop.action,
     )
+    return replace(rule.completed(finding), causes=()) if rows else rule.completed(finding)
 
 
 def _undone(facts: Facts, item: Intervention) -> Finding:

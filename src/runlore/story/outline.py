@@ -72,7 +72,8 @@ def extent(facts: Facts) -> Iterator[str]:
     elif progress.status == "unknown":
         yield f"{kind} at {place}; the log does not say how long it was meant to be."
     else:
-        yield f"{kind} at {place}{'' if run.crash else ': a checkpoint, a live job or a crash'}."
+        has_ended = run.crash or any(item.action == "stop" for item in run.interventions)
+        yield f"{kind} at {place}{'' if has_ended else ': a checkpoint, a live job or a crash'}."
     if progress.seconds_left and progress.steps_per_second:
         yield (
             f"At {number(1 / progress.steps_per_second)} s a step it has about "
@@ -176,3 +177,6 @@ def guarding(facts: Facts) -> Iterator[str]:
     }
     if told := [deed for action, deed in deeds.items() if done(action)]:
         yield f"Its guard {listing(told)}."
+    traces = {item.text: item.step for item in reversed(done("culprit"))}
+    for text, step in sorted(traces.items(), key=lambda trace: trace[1])[:3]:
+        yield f"At step {step:,}: {text}"

@@ -125,7 +125,10 @@ def from_loose_fit(curve: Curve | None, rates: Observed, run: Run, from_start: b
         recipe["lr_scheduler_type"] = Setting(
             name, "estimate", "within 1% of the logged rates, not equal to them"
         )
-    if rates.top < len(rates) - 1 and (from_start or rates.top):
+    if rates.top > 5 and (rates.values[: rates.top] == rates.values[0]).all() and rates.values[0]:
+        # It jumped from a level, which is no warmup.
+        recipe["learning_rate"] = Setting(float(rates.values[0]), "estimate", "the level before it jumps")
+    elif rates.top < len(rates) - 1 and (from_start or rates.top):
         recipe["learning_rate"] = Setting(
             float(f"{rates.values.max():.4g}"), "estimate", "the highest logged rate"
         )

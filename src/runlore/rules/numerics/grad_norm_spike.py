@@ -36,6 +36,7 @@ def grad_norm_spike(facts: Facts, *, min_ratio: float = 10, min_growth: float = 
     hurts = bool(fall and fall.size > 0.05 and fall.score > 2)
     earlier = max(quarters[:3] if hurts else quarters[:2])
     if len(norm) >= 40 and median(late.values) > min_growth * (1 if hurts else 20) * earlier > 0:
+        late = late[int((late.values > min_growth * earlier).argmax()) :]
         message = (
             f"The usual grad_norm grows from {number(earlier)} to {number(median(late.values))} by "
             f"{facts.at(late.steps[0])}{f', and {quality.name} gets worse with it' * hurts}."

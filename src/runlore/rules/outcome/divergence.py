@@ -59,7 +59,10 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     trend, least = facts.trend(loss), math.log(min_ratio)
     # One row is enough where it averages many steps.
     jump = closing_jump(trend, least, 1 if facts.run.has_steps and loss.interval >= 100 else 2)
-    for climb in sorted(filter(None, (jump, trend.setback)), key=lambda climb: climb.onset):
+    slow = trend.setback
+    # A mean over the last rows takes in a huge jump, and dates it early.
+    is_early = jump and jump.onset > slow.onset and slow.onset < slow.best.end
+    for climb in sorted(filter(None, (jump, None if is_early else slow)), key=lambda climb: climb.onset):
         low, end, start = climb.best.value, climb.end.value, climb.start.value
         gave_back = climb.size > least and end - low > 0.2 * (start - low)
         above_start = climb.size - climb.gain > 0.45 * least and len(loss) >= 10

@@ -52,6 +52,7 @@ class Setup:
     decode: Callable[[list[int]], str] | None = None
     end_tokens: Collection[int] = ()
     start_token: int | None = None
+    pad_token: int | None = None
     special_tokens: Mapping[int, str] = field(default_factory=dict)
     chat_template: str = ""
     max_length: int = 0
@@ -118,6 +119,10 @@ class Setup:
         has_ends = any(map(self.ends, self.examples))
         if not is_limit or not (has_ends or is_round):
             return []
+        # Such a tokenizer adds the end token after it has cut, so only the heap at a round length shows it.
+        next_longest = sum(len(one.tokens) == longest - 1 for one in self.examples)
+        if self.kind == "seq2seq" and is_round and longest >= 16 and len(at_limit) > 4 * (next_longest + 1):
+            return at_limit
         return [one for one in at_limit if not {*one.tokens[-2:]} & {*self.end_tokens, *self.special_tokens}]
 
     def shown(self, example: Example) -> str:

@@ -60,7 +60,7 @@ def learning_rate_unusual(setup: Setup) -> Findings:
     ):
         return
     if setup.kind in ("preference", "reinforcement"):
-        kind, low, high = f"{setup.kind} training", 5e-7, 2e-4 if setup.adapter else 5e-5
+        kind, low, high = f"{setup.kind} training", 5e-7, 2e-4 if setup.adapter else 5e-6
     elif setup.adapter:
         kind, low, high = "LoRA", 2e-4, 2e-4
     else:

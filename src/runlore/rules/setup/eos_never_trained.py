@@ -1,6 +1,11 @@
 from runlore.rules._base import Do, Findings, found, rule
 from runlore.rules.setup._setup import Setup
 
+_OWN_PAD = (
+    'Pad with a token of its own: `tokenizer.add_special_tokens({"pad_token": "<pad>"})`, and then '
+    "`model.resize_token_embeddings(len(tokenizer))`."
+)
+
 
 @rule(before_training=True)
 def eos_never_trained(setup: Setup) -> Findings:
@@ -17,6 +22,7 @@ def eos_never_trained(setup: Setup) -> Findings:
     rows = [one for one in setup.examples if one.trained]
     if not (setup.generates and rows and setup.end_tokens) or any(map(setup.ends, rows)):
         return
+    is_pad = setup.pad_token in setup.end_tokens
     masked = [one for one in rows if {*one.tokens[-2:]} & {*setup.end_tokens}]
     whole = [one for one in rows if one not in setup.truncated]
     are_blocks = not setup.has_answers and 2 * sum(
@@ -26,10 +32,7 @@ def eos_never_trained(setup: Setup) -> Findings:
         yield found(
             "warning",
             f"The end token is in {setup.of_rows(masked)}, and is masked in all of them.",
-            Do(
-                "Pad with another token, as in `tokenizer.pad_token = tokenizer.unk_token`, or mask by "
-                "the attention mask."
-            ),
+            Do(_OWN_PAD),
             example=setup.shown(masked[0]),
             share=len(masked) / len(rows),
         )
@@ -38,6 +41,7 @@ def eos_never_trained(setup: Setup) -> Findings:
             "warning",
             f"None of {len(rows):,} sampled rows trains an end token.",
             Do("Append it to each text: `text + tokenizer.eos_token`."),
+            *[Do(f"It is the pad token too, which some collators mask. {_OWN_PAD}")] * is_pad,
             example=setup.shown(whole[0]),
             share=1.0,
         )

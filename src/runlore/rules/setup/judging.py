@@ -40,8 +40,8 @@ def summary_of(setup: Setup) -> list[str]:
     lines, rows = [], len(setup.examples)
     if rows:
         trained, tokens = (
-            sum(len(one.trained) for one in setup.examples),
-            sum(len(one.tokens) for one in setup.examples),
+            sum(len(one.trained) + one.trained_padding for one in setup.examples),
+            sum(len(one.tokens) + one.trained_padding for one in setup.examples),
         )
         cut = f", and {percent(len(setup.truncated) / rows)} are truncated" * setup.has_answers
         lines.append(
@@ -61,7 +61,7 @@ def summary_of(setup: Setup) -> list[str]:
 
 def _expected(setup: Setup) -> str:
     if setup.kind == "preference":
-        return ", where no preference gives 0.693 in DPO and reward models"
+        return ", where no preference gives 0.693 in DPO and reward models, and 0.5 in KTO"
     is_text = setup.kind in ("causal", "masked", "seq2seq") and "token" in setup.indices
     choices = setup.indices["token"][2] if is_text else setup.class_count if setup.classes else 0
     if choices < 2:

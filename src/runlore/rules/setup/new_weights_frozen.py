@@ -29,7 +29,7 @@ def new_weights_frozen(setup: Setup) -> Findings:
             f"The rows hold the added tokens {tokens}, whose embeddings are frozen.",
             [setup.embedding],
         )
-        modules += ["lm_head"] * any("lm_head" in weight.name for weight in setup.weights)
+        modules += ["lm_head"] * setup.generates
     else:
         return
     advice = f"Add `modules_to_save={json.dumps(modules)}` to the adapter's configuration."

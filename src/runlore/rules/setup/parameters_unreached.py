@@ -12,9 +12,10 @@ def parameters_unreached(setup: Setup, *, min_share: float = 0.05) -> Findings:
     Causes:
     - LoRA on modules that never run.
     - Reentrant activation checkpointing with frozen inputs.
+    - A `detach()` or `torch.no_grad()` in the forward pass.
     - An optimiser that was made before the model was changed.
-    Fix: Call `model.enable_input_require_grads()` under checkpointing, and freeze or leave out of
-    `target_modules` what never runs.
+    Fix: If they should learn, look for a `detach()` on their way to the loss, and under checkpointing call
+    `model.enable_input_require_grads()`. If not, freeze them or leave them out of `target_modules`.
     Harmless: An unused pooler, and layers or experts that sit out one pass.
     """
     trainable = [weight for weight in setup.weights if weight.is_trainable]
