@@ -69,9 +69,7 @@ def main() -> None:
         few, many = (
             trained(asked.folder, n, "--set", "recipe.max_steps=20")[2] for n in (EPISODES, 10 * EPISODES)
         )
-        print(
-            f"Peak memory: {few:,.0f} MiB, and with ten times the episodes {many:,.0f} ({many / few:.2f} times)"
-        )
+        print(f"Peak memory: {few:,.0f} MiB, and with tenfold episodes {many:,.0f} ({many / few:.2f} times)")
         return
     output, minutes, _ = trained(asked.folder, EPISODES)
     print(f"Trained in {minutes:.1f} minutes.")

@@ -1,5 +1,6 @@
 """Four tasks of Meta-World as one environment with LeRobot's keys, and its scripted experts."""
 
+import atexit
 import ctypes.util
 import os
 import sys
@@ -53,6 +54,8 @@ def _scene(task: str) -> tuple[Any, Any]:
     # Sites mark the goal.
     world.model.site_group[:] = 5
     renderer = mujoco.Renderer(world.model, _SIZE, _SIZE)
+    # Left to the interpreter's end, it prints tracebacks.
+    atexit.register(renderer.close)
     for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
         renderer.scene.flags[flag] = False
     return world, renderer
