@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 from transformers import (
     AutoConfig,
@@ -17,6 +18,7 @@ from transformers import (
 
 import runlore
 
+from lab import benches
 from logs import as_text, cosine, explain, ppo_state, values
 from training import POLICY, held_out, rows, said, train, write_rows
 
@@ -33,6 +35,21 @@ def test_the_users_own_reward_rises(kind, tmp_path, own_task):
     assert (report.objective, values(report)["learning_rate"]) == (kind, 0.01)
     assert rows(tmp_path).keys() == rows(tmp_path, "reward").keys() == rows(tmp_path, "grad_norm").keys()
     assert AutoModelForCausalLM.from_pretrained(tmp_path).config.hidden_size == 16
+
+
+def test_ppos_gradient_does_not_depend_on_how_a_batch_is_split(tmp_path):
+    trainer = benches.Bench(tmp_path, tmp_path).ppo()
+    batch = trainer.roll_out(list(trainer.train_dataset[:8]))
+    assert len(set(batch["mask"].sum(dim=1).tolist())) > 1
+
+    def gradient(parts):
+        trainer.model.zero_grad()
+        split = [{name: values.chunk(parts)[part] for name, values in batch.items()} for part in range(parts)]
+        for rollout in trainer.as_one_batch(split):
+            (trainer.compute_loss(trainer.model, rollout) / parts).backward()
+        return torch.cat([weights.grad.flatten() for weights in trainer.model.parameters()])
+
+    torch.testing.assert_close(gradient(8), gradient(1), atol=1e-4, rtol=1e-3)
 
 
 def test_ppo_starts_at_its_reference_and_a_penalty_holds_it_there(tmp_path, own_task):

@@ -29,7 +29,8 @@ def test_advantages():
 
 
 def test_whitening_ignores_padding():
-    result = ppo_math.whiten(table([1, 2, 3], [4, 5, 99]), MASK)
+    values = table([1, 2, 3], [4, 5, 99])
+    result = ppo_math.whiten(values, MASK, ppo_math.moments(values, MASK))
     torch.testing.assert_close(result, table([-2, -1, 0], [1, 2, 0]) / math.sqrt(2))
 
 

@@ -8,9 +8,15 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return (values * mask).sum() / mask.sum()
 
 
-def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    centred = values - masked_mean(values, mask)
-    return centred * torch.rsqrt(masked_mean(centred**2, mask) + 1e-8) * mask
+def moments(values: Tensor, mask: Tensor) -> Tensor:
+    """The count, sum and sum of squares, which can be added over batches and processes."""
+    return torch.stack([(values.cpu().double() ** power * mask.cpu()).sum() for power in range(3)])
+
+
+def whiten(values: Tensor, mask: Tensor, whole: Tensor) -> Tensor:
+    """By the `moments` of the whole batch."""
+    mean, square = (whole[1:] / whole[0]).tolist()
+    return (values - mean) * (max(square - mean**2, 0) + 1e-8) ** -0.5 * mask
 
 
 def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, kl_coef: float) -> Tensor:

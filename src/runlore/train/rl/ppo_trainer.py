@@ -7,6 +7,7 @@ A batch of rollouts serves `num_ppo_epochs` steps in a row.
 import copy
 from collections import defaultdict
 from contextlib import nullcontext
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -93,13 +94,12 @@ class PpoTrainer(FollowsRecipe, Trainer):
             min_length=0, eos_token_id=self.end_tokens, pad_token_id=tokenizer.pad_token_id,
         )  # fmt: skip
         self._rollouts: list[Rollout] = []
-        self._step, self._place = -1, 0
         self._window: dict[str, list[float]] = defaultdict(list)
         # Where TRL's trainers keep theirs, and the guard looks.
         self._metrics = {"train": self._window}
 
     def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Tensor:
-        rollout, settings = self._rollout_for(inputs), self.recipe
+        rollout, settings = inputs, self.recipe
         mask = rollout["mask"]
         logps, values, entropy = model(rollout["tokens"], rollout["attention"], mask.shape[1])
         policy_loss, clipped = ppo_math.policy_loss(
@@ -123,19 +123,26 @@ class PpoTrainer(FollowsRecipe, Trainer):
         }
         for name, value in zip(measures, torch.stack(list(measures.values())).tolist(), strict=True):
             self._window[name].append(value)
-        return loss
+        # Checkpoints of the first release hold no share.
+        return loss * rollout.get("share", 1)
 
-    def _rollout_for(self, examples: list[dict[str, Any]]) -> Rollout:
+    def get_batch_samples(self, batches: Any, count: int, *_: Any, **__: Any) -> tuple[list[Rollout], None]:
         """New rollouts on the first of every `num_ppo_epochs` steps, and the same ones again on the rest."""
-        if self._step != self.state.global_step:
-            self._step, self._place = self.state.global_step, 0
-            if self._step % self.recipe.num_ppo_epochs == 0:
-                self._control_kl()
-                self._rollouts = []
-        if self._place == len(self._rollouts):
-            self._rollouts.append(self.roll_out(examples))
-        self._place += 1
-        return self._rollouts[self._place - 1]
+        prompts = list(islice(batches, count))
+        if prompts and (self.state.global_step % self.recipe.num_ppo_epochs == 0 or not self._rollouts):
+            self._control_kl()
+            self._rollouts = self.as_one_batch([self.roll_out(examples) for examples in prompts])
+        return list(islice(cycle(self._rollouts), len(prompts))), None
+
+    def as_one_batch(self, rollouts: list[Rollout]) -> list[Rollout]:
+        """Whitens and weighs over all accumulation steps and processes, so that the split does not matter."""
+        own = torch.stack([ppo_math.moments(one["advantages"], one["mask"]) for one in rollouts]).sum(dim=0)
+        whole = torch.tensor(gather_object([own.tolist()]), dtype=torch.float64).sum(dim=0)
+        usual_tokens = float(whole[0]) / (len(rollouts) * self.args.world_size)
+        for one in rollouts:
+            one["advantages"] = ppo_math.whiten(one["advantages"], one["mask"], whole)
+            one["share"] = one["mask"].sum() / usual_tokens
+        return rollouts
 
     def _control_kl(self) -> None:
         if self.recipe.target_kl and self._rollouts:
@@ -173,7 +180,7 @@ class PpoTrainer(FollowsRecipe, Trainer):
         kl = (log_ratios * mask).sum(dim=1)
         return {
             "tokens": tokens, "attention": attention, "mask": mask, "logps": logps, "values": values,
-            "returns": advantages + values, "advantages": ppo_math.whiten(advantages, mask), "scores": scores,
+            "returns": advantages + values, "advantages": advantages, "scores": scores,
             "kl": kl, "penalty": -self.kl_coef * kl,
         }  # fmt: skip
 
