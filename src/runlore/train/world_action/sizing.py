@@ -12,7 +12,7 @@ _SECONDS_A_CHUNK = 0.4
 # Tokens a frame over all cameras, width, layers, batch, learning rate, and most steps.
 _ON_CPU = (48, 96, 3, 32, 2e-3, 6000)
 _ON_GPU = (256, 384, 8, 64, 4e-4, 100_000)
-_EPOCHS, _FEWEST_STEPS = 25, 300
+_EPOCHS, _FEWEST_STEPS = 16, 300
 
 
 def seen_at(shape: tuple[int, int], image_size: int, patch: int) -> list[int]:
