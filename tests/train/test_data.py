@@ -25,7 +25,7 @@ CHATML = (
 
 def read(path, content):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return [chat for _, chat in read_corpus(Source((path,)), None, parse_conversation, 0).training()]
+    return [chat for _, chat in read_corpus(Source((path,)), None, parse_conversation, 0, print).training()]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Each kind really trains, for a few steps."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,7 +51,7 @@ def test_exact_match_is_what_greedy_decoding_gives(tmp_path):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     right = []
     for _, (request, answer) in read_corpus(
-        Source(builtin="digit-lists"), None, parse_conversation, 40
+        Source(builtin="digit-lists"), None, parse_conversation, 40, print
     ).held_out:
         prompt = tokenizer.apply_chat_template([request], add_generation_prompt=True, return_tensors="pt")
         reply = model.generate(**prompt, max_new_tokens=12, do_sample=False)[
@@ -60,7 +63,7 @@ def test_exact_match_is_what_greedy_decoding_gives(tmp_path):
 
 def test_held_out_rows_are_never_trained_on(tmp_path):
     source = Source((Path(write_rows(tmp_path / "rows.jsonl", [*digit_lists()][:300] * 2)),))
-    corpus = read_corpus(source, None, parse_conversation, 25)
+    corpus = read_corpus(source, None, parse_conversation, 25, print)
     held, trained = ({str(chat) for _, chat in part} for part in (corpus.held_out, corpus.training()))
     assert (len(held), len(trained), held & trained) == (25, 275, set())
 
@@ -188,3 +191,25 @@ def test_like_the_reference_fine_tune(tmp_path):
     assert list(rows(tmp_path, "learning_rate").values())[1:] == pytest.approx(
         reference["learning_rate"].values[:7]
     )
+
+
+def test_rows_that_are_left_out_are_counted(tmp_path, base_model):
+    data, validation = (write_rows(tmp_path / f"{n}.jsonl", CHATS[:n]) for n in (60, 48))
+    told = said(
+        train(
+            "sft",
+            tmp_path / "out",
+            "--data",
+            data,
+            "--model",
+            base_model,
+            settings=SMALL | {"data.validation": validation},
+        )
+    )
+    assert "48 of 60 training rows are in the validation data too" in told
+
+
+def test_no_kernel_is_fetched_from_the_hub():
+    code = "import runlore.train, transformers.integrations.hub_kernels as k; print(k._kernels_enabled())"
+    plain = {name: value for name, value in os.environ.items() if name != "USE_HUB_KERNELS"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=plain, text=True).strip() == "False"

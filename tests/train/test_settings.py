@@ -140,3 +140,11 @@ def test_scientific_notation_is_a_number_everywhere():
     assert resolve(Request("sft", "tiny", settings=["trainer.neftune_noise_alpha=5e-1"]), print).trainer == {
         "neftune_noise_alpha": 0.5
     }
+
+
+def test_numbers_and_names_as_people_type_them(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text(
+        "recipe:\n  max_steps: 010\n  lr_scheduler_type: Cosine-With-Restarts"
+    )
+    recipe = resolve(Request("sft", "tiny", path), print).recipe
+    assert (recipe.max_steps, recipe.lr_scheduler_type) == (10, "cosine_with_restarts")

@@ -13,7 +13,9 @@ from datasets import Dataset
 from datasets.exceptions import DatasetGenerationError
 
 from runlore.errors import RunloreError
+from runlore.train.settings import Say
 from runlore.train.sources import Source
+from runlore.words import count
 
 Example = TypeVar("Example")
 
@@ -37,36 +39,48 @@ class Corpus(Generic[Example]):
 
 
 def read_corpus(
-    source: Source, validation: Source | None, parse: Callable[[Any], Example | None], held_out: int
+    source: Source, validation: Source | None, parse: Callable[[Any], Example | None], held_out: int, say: Say
 ) -> Corpus[Example]:
     """Hold out the examples with the highest hashes: a fair sample, whatever the order or the seed."""
     most = _STREAM_SAMPLE if source.streaming and source.dataset else None
-    whole, rows = hashlib.sha256(), 0
+    held = list(_examples(validation, parse)) if validation else []
+    if validation and not held:
+        raise RunloreError("data: the validation data has no rows")
+    whole, rows, empty = hashlib.sha256(), 0, list[str]()
     heap: list[tuple[bytes, str, Example]] = []
-    chosen: set[bytes] = set()
-    for place, example in islice(_examples(source, parse), most):
+    # How many rows each example that may be held out has.
+    copies = {_digest(example): 0 for _, example in held}
+    for place, example in islice(_examples(source, parse, empty.append), most):
         rows += 1
         whole.update(key := _digest(example))
-        if not validation and held_out and key not in chosen:
-            chosen.add(key)
+        if key in copies:
+            copies[key] += 1
+        elif not validation and held_out:
+            copies[key] = 1
             heapq.heappush(heap, (key, place, example))
             if len(heap) > held_out:
-                chosen.remove(heapq.heappop(heap)[0])
+                del copies[heapq.heappop(heap)[0]]
     if not rows:
         raise RunloreError("data: there are no rows to train on")
     # A heap that never filled holds every distinct example.
     size = min(held_out, (rows if len(heap) == held_out else len(heap)) // 10)
-    held = [(place, example) for _, place, example in heapq.nlargest(size, heap)]
-    if validation and not (held := list(_examples(validation, parse))):
-        raise RunloreError("data: the validation data has no rows")
-    whole.update(b"".join(_digest(example) for _, example in held))
-    corpus = Corpus(source, parse, held, whole.hexdigest())
-    if validation and next(corpus.training(), None) is None:
+    held += [(place, example) for _, place, example in heapq.nlargest(size, heap)]
+    keys = [_digest(example) for _, example in held]
+    whole.update(b"".join(keys))
+    dropped = sum(copies[key] for key in set(keys)) - size
+    if dropped == rows:
         raise RunloreError("data: every training row is in the validation data too")
-    return corpus
+    if dropped:
+        why = "are in the validation data too" if validation else "are copies of held-out ones"
+        say(f"{dropped:,} of {'the first ' * (rows == most)}{rows:,} training rows {why}, and are left out.")
+    if empty:
+        say(f"Left out as empty: {count(len(empty), 'row')}, such as {empty[0]}.")
+    return Corpus(source, parse, held, whole.hexdigest())
 
 
-def _examples(source: Source, parse: Callable[[Any], Example | None]) -> Iterator[tuple[str, Example]]:
+def _examples(
+    source: Source, parse: Callable[[Any], Example | None], on_empty: Callable[[str], object] = len
+) -> Iterator[tuple[str, Example]]:
     for place, row in source:
         try:
             if not isinstance(row, dict):
@@ -74,7 +88,9 @@ def _examples(source: Source, parse: Callable[[Any], Example | None]) -> Iterato
             example = parse(row)
         except ValueError as error:
             raise RunloreError(f"{place}: {error}") from None
-        if example is not None:
+        if example is None:
+            on_empty(place)
+        else:
             yield place, example
 
 

@@ -42,7 +42,10 @@ def build(config: GrpoConfig, launch: Launch) -> Job:
     own_rewards = load_rewards(config.reward)
     rewards: list[RewardFunction] = own_rewards or [*UI_REWARDS]
     corpus = read_corpus(
-        *sources(config.data), partial(_parse, config=config, is_ui=not own_rewards), config.data.held_out
+        *sources(config.data),
+        partial(_parse, config=config, is_ui=not own_rewards),
+        config.data.held_out,
+        launch.say,
     )
     weights = _weights(recipe.reward_weights, rewards, launch)
     start = starting_model(config, corpus, launch)

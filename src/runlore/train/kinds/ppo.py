@@ -22,7 +22,7 @@ from runlore.train.sources import sources
 
 def build(config: PpoConfig, launch: Launch) -> Job:
     recipe = config.recipe
-    corpus = read_corpus(*sources(config.data), parse_prompt, config.data.held_out)
+    corpus = read_corpus(*sources(config.data), parse_prompt, config.data.held_out, launch.say)
     rewards = load_rewards(config.reward)
     start = starting_model(config, corpus, launch)
     tokenizer = load_tokenizer(start, launch, list)

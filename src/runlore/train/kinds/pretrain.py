@@ -83,7 +83,7 @@ def _read(config: PretrainConfig, launch: Launch) -> Corpus[str]:
     if too_large and data.streaming is None:
         launch.say("The files are larger than half the memory, so they are streamed.")
     source = replace(source, streaming=too_large if data.streaming is None else data.streaming)
-    return read_corpus(source, validation, partial(_text, field=data.text_field), data.held_out)
+    return read_corpus(source, validation, partial(_text, field=data.text_field), data.held_out, launch.say)
 
 
 def _text(row: dict[str, Any], field: str) -> str | None:

@@ -32,7 +32,9 @@ class SftTrainer(FollowsRecipe, SFTTrainer):
 
 
 def build(config: SftConfig, launch: Launch) -> Job:
-    corpus = read_corpus(*sources(config.data), conversations.parse_conversation, config.data.held_out)
+    corpus = read_corpus(
+        *sources(config.data), conversations.parse_conversation, config.data.held_out, launch.say
+    )
     tokenizer = load_tokenizer(
         config.model,
         launch,

@@ -53,6 +53,15 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> int:
+    """YAML 1.1 reads 010 as 8."""
+    digits = node.value.replace("_", "")
+    return int(digits) if digits.lstrip("+-").isdigit() else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _whole_number)
+
+
 def _parse(text: str | bytes) -> Any:
     try:
         return yaml.load(text, _Loader)

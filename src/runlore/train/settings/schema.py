@@ -1,6 +1,6 @@
 """The configuration that all kinds of training share. Its `recipe` is what `runlore recipe` prints."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -31,6 +31,15 @@ ScheduleName = Literal[
 ]  # fmt: skip
 
 
+def _as_spelt(name: Any) -> Any:
+    known = {known.lower(): known for known in get_args(ScheduleName)}
+    return (
+        known.get(name.strip().lower().replace("-", "_").replace(" ", "_"), name)
+        if isinstance(name, str)
+        else name
+    )
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
@@ -38,7 +47,7 @@ class Section(BaseModel):
 class Recipe(Section):
     """What every kind takes. None is worked out from the data or the machine."""
 
-    lr_scheduler_type: ScheduleName = "cosine"
+    lr_scheduler_type: Annotated[ScheduleName, BeforeValidator(_as_spelt)] = "cosine"
     learning_rate: Positive = 5e-5
     # Under 1, a share of the schedule.
     warmup_steps: Amount = 0.03

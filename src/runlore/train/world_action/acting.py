@@ -21,7 +21,7 @@ def load_model(name: str, field: str) -> Any:
     values = pretrained(_Settings, name, field)
     if values.get("model_type") != WorldActionConfig.model_type:
         raise RunloreError(f"{field}: {name} is not a world-action model")
-    return pretrained(WorldActionModel, name, field, use_safetensors=True)
+    return pretrained(WorldActionModel, name, field, use_safetensors=True, use_kernels=False)
 
 
 class _Settings:
