@@ -23,9 +23,9 @@ from websockets.sync.client import connect
 import runlore
 from runlore.cli import main
 from runlore.train.world_action import Policy
-from runlore.train.world_action.episodes import as_images
+from runlore.train.world_action.episodes import Scales, as_images
 from runlore.train.world_action.lerobot import DataSet
-from runlore.train.world_action.recorder import Film
+from runlore.train.world_action.recorder import Film, record
 from runlore.train.world_action.server import serve_policy
 
 from lab import beacons, world
@@ -312,3 +312,38 @@ def test_openpis_own_client_acts_through_the_command(model, monkeypatch):
                 ).all() and actions.shape == (4, 2)
         finally:
             server.terminate()
+
+
+def test_a_joint_that_never_moves_is_not_magnified():
+    scales, constants = Scales(), np.linspace(1, 180, 200, dtype="f")
+    for _ in range(50):
+        scales.add(np.tile(constants, (300, 1)), np.arange(300)[:, None])
+    assert set(scales.to_dict()["state_spread"]) == {1}
+
+
+def test_a_strange_held_out_task_costs_no_run_and_changed_data_is_noticed(tmp_path):
+    def episodes(count):
+        for index, steps in enumerate(beacons.expert_episodes(count)):
+            yield [step | {"task": f"task{index}" * (index > 0)} for step in steps]
+
+    record(tmp_path / "data", episodes(10), 10, "point")
+    train("world-action", tmp_path / "out", "--data", tmp_path / "data", settings=SMALL)
+    assert Policy.from_pretrained(tmp_path / "out").act(seen(task="")).shape == (2,)
+    record(tmp_path / "data", episodes(11), 10, "point")
+    assert "its data has changed" in run("evaluate", tmp_path / "out", status=2)
+    record(tmp_path / "fast", episodes(1), 50, "point")
+    assert "the data has 50" in run("evaluate", tmp_path / "out", "--data", tmp_path / "fast", status=2)
+
+
+def test_going_on_from_a_model_takes_the_settings_that_are_no_sizes(model, data, tmp_path):
+    train(
+        "world-action",
+        tmp_path,
+        "--data",
+        data,
+        "--model",
+        model,
+        settings=SMALL | {"model.video_loss_weight": 0},
+    )
+    config = Policy.from_pretrained(tmp_path).model.config
+    assert (config.video_loss_weight, config.blocks) == (0, 2)

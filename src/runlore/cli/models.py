@@ -25,7 +25,7 @@ _folder = click.argument(
 @click.option(
     "--video",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Where the real and imagined frames go.  [default: DIR/imagined.mp4]",
+    help="Where the real and imagined frames go.  [default: in DIR]",
 )
 def evaluate(folder: Path, **asked: Any) -> None:
     """Score the world-action model in DIR, and print the result as JSON.

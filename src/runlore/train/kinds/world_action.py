@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from runlore.train.settings.kinds import Episodes, WorldActionRun
 from runlore.train.world_action import instructions, metaworld, sources
 from runlore.train.world_action.acting import load_model
 from runlore.train.world_action.autoencoder import features_of
-from runlore.train.world_action.episodes import Scales, Windows
+from runlore.train.world_action.episodes import STATE, Scales, Windows
 from runlore.train.world_action.evaluation import VIDEO_FILE, errors_on
 from runlore.train.world_action.latents import LatentWindows, images_of
 from runlore.train.world_action.lerobot import DataSet
@@ -51,7 +52,9 @@ def _trainer(
     kind: Any, config: WorldActionRun, launch: Launch, model: Any, windows: Any, held: Any, score: str
 ) -> Any:
     if not held:
-        launch.say("There are too few episodes to hold any out, so there is no evaluation.")
+        later = " `runlore evaluate` can still run the environment." * bool(config.data.environment)
+        launch.say(f"There are too few episodes to hold any out, so there is no evaluation.{later}")
+    model.freeze_what_is_unused()
     scores = ("loss", score, *["success_rate"] * bool(config.data.environment)) if held else ()
     args = training_arguments(
         TrainingArguments, config, launch, rows=len(windows), scores=scores, prediction_loss_only=True
@@ -78,6 +81,9 @@ def _on_latents(config: WorldActionRun, launch: Launch, sets: list[DataSet]) -> 
         * bool(sets[0].left_out)
     )
     model = _latent_model(config, launch, sets[0], training, scales.to_dict(), list(tasks))
+    if not model.config.state_mean:
+        launch.say(f"The data has no {STATE}, so the model goes by its cameras alone.")
+    model.config.fps, model.config.data_frames = sets[0].fps, sum(one.frame_count for one in sets)
     windows, held = (
         LatentWindows(tqdm(takes, "Encoding episodes", leave=False, disable=None), model)
         for takes in (training, held_out)
@@ -89,7 +95,7 @@ def _on_latents(config: WorldActionRun, launch: Launch, sets: list[DataSet]) -> 
         trainer,
         "success_rate" if environment else "action_mse",
         bool(environment),
-        windows.digest + held.digest,
+        windows.digest + held.digest + sha256(repr([one.file_sizes for one in sets]).encode()).hexdigest(),
         also=("action_mse",) * bool(environment),
         save_more=partial(_film, model, filmed) if model.config.video_loss_weight else None,
     )
@@ -111,6 +117,9 @@ def _latent_model(
             raise RunloreError(f"model.name: its cameras are {its}, not {listing(data_set.cameras, 9)}")
         if unknown := [w for w in instructions.vocabulary(tasks) if w not in (model.config.words or [w])]:
             launch.say(f"The model has never seen the words {listing(unknown, 9)}, and passes over them.")
+        if model.config.fps != data_set.fps:
+            launch.say(f"The model learnt at {model.config.fps:g} frames a second, not {data_set.fps:g}.")
+        model.config.update(settings.model_dump(include={"video_loss_weight", "sampling_steps"}))
         return model.to(device)
     channels, cell = features_of(settings.autoencoder, settings.patch_size)
     encoder, sizes = settings.text_encoder, (settings.image_size, settings.patch_size)
@@ -124,7 +133,6 @@ def _latent_model(
         WorldActionConfig(
             **settings.model_dump(exclude={"name"}) | own | scales,
             format_version=FORMAT_VERSION,
-            fps=data_set.fps,
             channels=channels,
             cell_size=cell,
         )

@@ -36,8 +36,8 @@ class Policy:
     An observation has LeRobot's keys: each camera (uint8, height x width x 3), `observation.state`, `task`.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, *, refuses_strange_tasks: bool = True) -> None:
+        self.model, self._refuses_strange_tasks = model, refuses_strange_tasks
         self.reset()
 
     @classmethod
@@ -121,7 +121,8 @@ class Policy:
         if config.cameras:
             if not isinstance(task := observation[_key(observation, TASK)], str):
                 raise RunloreError(f"{TASK} must be text, not {shorten(repr(task), 40)}")
-            self.model.instructions.check(task)
+            if self._refuses_strange_tasks:
+                self.model.instructions.check(task)
         return state, task
 
     def _images(self, observation: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -88,7 +88,9 @@ class Scales:
         for key, (count, total, squares) in self._sums.items():
             spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
             scales[f"{key}_mean"] = (total / count).tolist()
-            scales[f"{key}_spread"] = np.where(spread > 1e-6, spread, 1).tolist()
+            # Rounding leaves a joint that never moves a spread in proportion to its value.
+            moves = spread > 1e-6 * (1 + np.abs(total / count))
+            scales[f"{key}_spread"] = np.where(moves, spread, 1).tolist()
         return scales
 
 

@@ -36,6 +36,8 @@ def evaluate(
     blank_cameras: bool,
     video: Path | None,
 ) -> dict[str, Any]:
+    if video and not video.parent.is_dir():
+        raise RunloreError(f"--video: there is no folder {video.parent}")
     require("evaluating a world-action model", "robot", "av")
     policy, settings = Policy.from_pretrained(folder.absolute()), _settings(folder)
     own = settings.data if settings else None
@@ -54,7 +56,8 @@ def evaluate(
     result: dict[str, Any] = {}
     try:
         if takes := _takes(folder, own, data, policy.model.config):
-            video = video or folder / VIDEO_FILE
+            # The run's own video is not replaced by one of something else.
+            video = video or folder / f"{'blank-' * blank_cameras}{'other-' * bool(data)}{VIDEO_FILE}"
             result = errors_on(islice(takes, episodes), policy.model, video, blank_cameras)
     except RunloreError as error:
         if data or not environment:
@@ -86,6 +89,14 @@ def _takes(folder: Path, own: Episodes | None, names: Sequence[str], config: Any
     if bool(sets := sources.named_sets(data, home)) != bool(config.cameras):
         raise RunloreError(f"this model takes {'a LeRobot data set' if config.cameras else '.npz episodes'}")
     if sets:
+        if (fps := sets[0].fps) != config.fps:
+            raise RunloreError(
+                f"the model learnt at {config.fps:g} frames a second, and the data has {fps:g}"
+            )
+        if not names and config.data_frames not in (0, sum(one.frame_count for one in sets)):
+            raise RunloreError(
+                "its data has changed, so what it held out is unknown; name others with --data"
+            )
         chosen = sources.parted(data, sets)[not names]
         takes, count = iter(chosen), len(chosen)
     else:
@@ -159,7 +170,7 @@ def errors_on(takes: Iterable[Take], model: Any, video: Path, is_blind: bool = F
 
 def _compared(take: Take, model: Any, is_blind: bool) -> Iterator[tuple[dict[str, Any], Any]]:
     """Errors, and pictures with a row for each camera: the real frame, and to its right the imagined."""
-    config, policy = model.config, Policy(model)
+    config, policy = model.config, Policy(model, refuses_strange_tasks=False)
     apart, last = config.actions_per_block // config.frames_per_block, dict[str, Any]()
     imagined = dict[str, Any]()
     if take.actions.shape[1] != len(config.action_mean):

@@ -18,7 +18,8 @@ _MOST_WORDS, _MOST_KNOWN = 32, 10_000
 
 
 def words_of(text: str) -> list[str]:
-    return re.findall(r"\w+", text.lower())[:_MOST_WORDS]
+    """A task without words is one of its own."""
+    return re.findall(r"\w+", text.lower())[:_MOST_WORDS] or [""]
 
 
 def vocabulary(texts: Iterable[str]) -> list[str]:

@@ -82,13 +82,14 @@ class DataSet(Sequence[Take]):
             if ACTION not in features:
                 raise ValueError(f"it has no feature {ACTION}, only {listing(list(features), 12)}")
             pictures = [name for name, one in features.items() if one["dtype"] in ("video", "image")]
-            colour = [name for name in pictures if not _is_depth(features[name])]
+            colour = [name for name in pictures if not _is_depth(name, features[name])]
             self.cameras, self.fps = list(cameras) or colour, float(info["fps"])
             if unknown := [name for name in self.cameras if name not in pictures]:
                 raise ValueError(f"it has no camera {unknown[0]}, only {listing(pictures, 9)}")
             if not self.cameras:
                 raise ValueError("it has no camera")
-            self.left_out = [name for name in pictures if name not in self.cameras]
+            self.left_out = [name for name in features if name.startswith("observation.") or name in pictures]
+            self.left_out = [name for name in self.left_out if name not in (STATE, *self.cameras)]
             self.shapes = {name: _height_and_width(features[name]) for name in self.cameras}
             self._filmed = [name for name in self.cameras if features[name]["dtype"] == "video"]
             self._tasks, self._entries = self._read_v2() if version < "v3" else self._read_v3()
@@ -98,6 +99,12 @@ class DataSet(Sequence[Take]):
     @property
     def frame_count(self) -> int:
         return sum(entry.length for entry in self._entries)
+
+    @property
+    def file_sizes(self) -> list[int]:
+        """They stand for the pictures in telling whether the data has changed."""
+        paths = (path for e in self._entries for path in (e.rows, *(video[0] for video in e.videos.values())))
+        return [path.stat().st_size for path in dict.fromkeys(paths)]
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -211,8 +218,9 @@ def _named(place: str) -> Iterator[None]:
         raise RunloreError(f"{place}: {first_line(error)}") from None
 
 
-def _is_depth(feature: Any) -> bool:
-    return any(value is True for name, value in (feature.get("info") or {}).items() if "is_depth_map" in name)
+def _is_depth(name: str, feature: Any) -> bool:
+    about = feature.get("info") or feature.get("video_info") or {}
+    return "depth" in name or any(value is True for key, value in about.items() if "is_depth_map" in key)
 
 
 def _height_and_width(feature: Any) -> tuple[int, int]:
@@ -234,7 +242,10 @@ def _numbers(rows: Any, name: str) -> Any:
 def _picture(cell: Any) -> Any:
     if not cell or not cell.get("bytes"):
         raise ValueError("a row holds no image")
-    return np.array(Image.open(io.BytesIO(cell["bytes"]), formats=("PNG", "JPEG", "WEBP")).convert("RGB"))
+    picture = Image.open(io.BytesIO(cell["bytes"]), formats=("PNG", "JPEG", "WEBP"))
+    if picture.mode.startswith(("I", "F")):
+        raise ValueError("its pictures have over 8 bits, as depth maps do; name the others in data.cameras")
+    return np.array(picture.convert("RGB"))
 
 
 def _decoded(path: Path, start: float, end: float, fps: float) -> Iterator[Any]:

@@ -49,6 +49,8 @@ class WorldActionConfig(PretrainedConfig):
     # The height and width at which each is seen. JSON's keys get sorted, so that is their order.
     cameras: dict[str, list[int]] | None = None
     fps: float = 10.0
+    # Of the data that it last trained on, which must be the same for its held-out episodes to be.
+    data_frames: int = 0
     autoencoder: str | None = None
     # What the autoencoder makes a token from: so many channels of a square of cells.
     channels: int = 3
@@ -153,10 +155,11 @@ class WorldActionModel(PreTrainedModel):
         )
         self.norm = nn.LayerNorm(width)
         self.frame_out, self.action_out = nn.Linear(width, patch), nn.Linear(width, len(config.action_mean))
-        if not config.video_loss_weight:
-            self.noisy_in.requires_grad_(False)
-            self.frame_out.requires_grad_(False)
         self.post_init()
+
+    def freeze_what_is_unused(self) -> None:
+        for layer in (self.noisy_in, self.frame_out):
+            layer.requires_grad_(bool(self.config.video_loss_weight))
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Embedding):
