@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from runlore.train.rl.reviews import reviews
-from runlore.train.rl.screens import text_screens
+from runlore.train.rl.text_screens import text_screens
 
 
 def python_help() -> Iterator[dict[str, Any]]:

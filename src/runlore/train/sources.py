@@ -6,6 +6,7 @@ import gzip
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +18,7 @@ from runlore.words import first_line, listing
 
 Placed = tuple[str, Any]
 
+PICTURE_FIELDS = ("image", "img_filename", "file_name")
 # A text file with no blank line is still read a piece at a time.
 _MOST_PARAGRAPH_LINES = 50
 _SUFFIXES = (".jsonl", ".json", ".txt", ".md", ".csv", ".tsv", ".parquet")
@@ -77,9 +79,19 @@ def data_files(names: Sequence[str], field: str, suffixes: Sequence[str] = _SUFF
 
 
 def _anchored(row: Any, path: Path) -> Any:
-    """A row names its picture relative to the file that it is in."""
-    names_picture = isinstance(row, dict) and isinstance(row.get("image"), str) and row["image"]
-    return {**row, "image": str(path.parent / row["image"])} if names_picture else row
+    """A row names its picture relative to the file that it is in, or to a folder of pictures beside that."""
+    names = (name for name in PICTURE_FIELDS if isinstance(row, dict) and isinstance(row.get(name), str))
+    if not (field := next((name for name in names if row[name]), None)):
+        return row
+    near = [path.parent, *_folders_in(path.parent)]
+    found = next((folder / row[field] for folder in near if (folder / row[field]).is_file()), None)
+    # Another kind of data may have a file name that is no picture's.
+    return {**row, field: str(found or path.parent / row[field])} if found or field != "file_name" else row
+
+
+@lru_cache(1)
+def _folders_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir())
 
 
 def _suffix(path: Path) -> str:

@@ -1,6 +1,7 @@
 """GRPO on TRL's trainer: for acting in a user interface, or for any task with the user's own rewards."""
 
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from datasets import Image
@@ -20,6 +21,7 @@ from runlore.train.language_models import (
     tokenizer_digest,
     usable_length,
 )
+from runlore.train.rl.layouts import Layout, layout_of
 from runlore.train.rl.prompts import parse_prompt, prompt_datasets, prompt_ids
 from runlore.train.rl.rewards import RewardFunction, check_rewards, load_rewards
 from runlore.train.rl.screens import parse_screen
@@ -41,12 +43,14 @@ def build(config: GrpoConfig, launch: Launch) -> Job:
     recipe = config.recipe
     own_rewards = load_rewards(config.reward)
     rewards: list[RewardFunction] = own_rewards or [*UI_REWARDS]
-    corpus = read_corpus(
-        *sources(config.data),
-        partial(_parse, config=config, is_ui=not own_rewards),
-        config.data.held_out,
-        launch.say,
+    source, validation = sources(config.data)
+    layout = (
+        Layout()
+        if config.data.builtin
+        else layout_of(chain(source, validation or ()), config.data, launch.say)
     )
+    parse = partial(_parse, config=config, layout=layout, is_ui=not own_rewards)
+    corpus = read_corpus(source, validation, parse, config.data.held_out, launch.say)
     weights = _weights(recipe.reward_weights, rewards, launch)
     start = starting_model(config, corpus, launch)
     first = next(corpus.training())[1]
@@ -99,10 +103,10 @@ def build(config: GrpoConfig, launch: Launch) -> Job:
     return Job(trainer, metric, True, corpus.digest, also=("kl",), spread=(spread, len(corpus.held_out)))
 
 
-def _parse(row: dict[str, Any], config: GrpoConfig, is_ui: bool) -> dict[str, Any]:
+def _parse(row: dict[str, Any], config: GrpoConfig, layout: Layout, is_ui: bool) -> dict[str, Any]:
     return (
-        parse_screen(row, config.data)
-        if is_ui or ("prompt" not in row and "action" in row)
+        parse_screen(row, config.data, layout)
+        if is_ui or ("prompt" not in row and row.keys() & {"action", "bbox", "gt"})
         else parse_prompt(row)
     )
 

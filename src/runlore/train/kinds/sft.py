@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from datasets import Dataset
@@ -35,6 +36,8 @@ def build(config: SftConfig, launch: Launch) -> Job:
     corpus = read_corpus(
         *sources(config.data), conversations.parse_conversation, config.data.held_out, launch.say
     )
+    if any(row.get(name) for _, row in islice(corpus.source, 100) for name in ("image", "images")):
+        launch.say("The rows hold pictures, which are left out: sft learns from the text alone.")
     tokenizer = load_tokenizer(
         config.model,
         launch,

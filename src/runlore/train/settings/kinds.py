@@ -142,6 +142,10 @@ class Screens(Data):
     image_multiple: Count = 28
     # What the model's coordinates count: pixels of the shrunk picture, or thousandths of its sides.
     coordinates: Literal["pixels", "thousandths"] = "pixels"
+    # By default it is decided from the data. Pixels and fractions tell themselves apart.
+    box_format: Literal["corners", "xywh"] | None = None
+    # Where a row has only a point: how far a click may miss it, as a share of the picture's width.
+    point_tolerance: Positive = 0.14
     # For the model's image processor, such as do_image_splitting.
     image_options: dict[str, Any] = {}
 
