@@ -31,6 +31,11 @@ def evaluate(folder: Path, **asked: Any) -> None:
     """Score the world-action model in DIR, and print the result as JSON.
 
     With a simulator that is its success in closed loop; else its error on the episodes that the run held out.
+
+    \b
+    Examples:
+      runlore evaluate out
+      runlore evaluate out --data other-lerobot-set --episodes 10
     """
     _check_folder(folder)
     require("evaluating", "robot", *TRAINING_MODULES)
@@ -49,6 +54,10 @@ def act(folder: Path, port: int) -> None:
     """Serve the model in DIR on loopback, in openpi's protocol, and print its address.
 
     Each observation is answered with a chunk of actions. A new connection is a new episode.
+
+    \b
+    Example:
+      runlore act out --port 8000
     """
     _check_folder(folder)
     require("serving a policy", "robot", *TRAINING_MODULES, "msgpack", "websockets")

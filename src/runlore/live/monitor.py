@@ -173,6 +173,9 @@ def _may_be_noise(finding: Finding, rows: list[Row]) -> bool:
     falls = before[:-1] / (before[1:] + 1e-12)
     if not len(falls) or np.quantile(falls, 0.9 if len(before) >= _CALM_ROWS else 1) < _STEADY:
         return False
+    if finding.rule == "divergence" and (later > before.max()).sum() == 1:
+        # One bad batch lifts a mean, and is a spike.
+        return True
     width = min(len(later), len(before), _CALM_ROWS)
     earlier, now = (np.convolve(part, np.ones(width), "valid").max() for part in (before, later))
     return bool(now < earlier * (1 + 4 / math.sqrt(width)) * max(1, _CALM_ROWS / len(before)))
