@@ -17,7 +17,7 @@ from lab import benches, world
 STEPS = 70
 
 
-def _zero(bench: benches.Bench, stage: int, precision: str) -> Any:
+def _zero(bench: benches.Bench, stage: int) -> Any:
     import deepspeed
 
     # Its faster exchange between processes would first have to be compiled.
@@ -28,7 +28,7 @@ def _zero(bench: benches.Bench, stage: int, precision: str) -> Any:
     PartialState(backend="gloo")
     batches = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     config = dict.fromkeys([*batches, "gradient_clipping"], "auto") | {"zero_optimization": {"stage": stage}}
-    config |= {"bf16": {"enabled": precision == "bf16"}, "zero_allow_untested_optimizer": True}
+    config |= {"zero_allow_untested_optimizer": True}
     own = {"accelerator_config": {"use_configured_state": True}, "use_cpu": False, "optim": "adamw_torch"}
     return bench.supervised(deepspeed=config, **own)
 
@@ -58,13 +58,13 @@ def _sharded_by_accelerate(bench: benches.Bench) -> Any:
 
 
 def trained(folder: Path, engine: str, guarded: bool, faulty: bool) -> dict[str, Any]:
-    """`engine` is "fsdp2", "fsdp2 at load", or as in "zero 3 bf16". The NaN batch strikes one process."""
+    """`engine` is "fsdp2", "fsdp2 at load", or as in "zero 3". The NaN batch strikes one process."""
     guard = Guard("recover")
     arguments = {"max_steps": STEPS, "warmup_steps": 5, "eval_strategy": "no", "logging_steps": 500}
     arguments |= {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}
     bench = benches.Bench(folder, folder, 0, arguments, lambda: [guard] * guarded)
     if engine.startswith("zero"):
-        trainer = _zero(bench, int(engine.split()[1]), engine.split()[2])
+        trainer = _zero(bench, int(engine.split()[1]))
     else:
         trainer = _sharded_by_accelerate(bench) if engine == "fsdp2" else _sharded_at_load(bench)
     if faulty:

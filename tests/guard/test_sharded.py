@@ -10,7 +10,7 @@ from lab.processes import in_processes
 from lab.sharded import runs_of
 
 
-@pytest.mark.parametrize("engine", ["fsdp2", "zero 2 bf16", "zero 3 fp32"])
+@pytest.mark.parametrize("engine", ["fsdp2", "zero 2", "zero 3"])
 def test_a_healthy_run_is_unchanged_and_a_faulty_one_recovers(engine):
     if engine.startswith("zero") and not find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed; .ci/run runs this with it")
