@@ -18,7 +18,7 @@ from runlore.train.world_action import instructions, metaworld, sources
 from runlore.train.world_action.acting import load_model
 from runlore.train.world_action.autoencoder import features_of
 from runlore.train.world_action.episodes import STATE, Scales, Windows
-from runlore.train.world_action.evaluation import VIDEO_FILE, errors_on
+from runlore.train.world_action.evaluation import FILMED_EPISODES, VIDEO_FILE, errors_on
 from runlore.train.world_action.latents import LatentWindows, images_of
 from runlore.train.world_action.lerobot import DataSet
 from runlore.train.world_action.model import FORMAT_VERSION, WorldActionConfig, WorldActionModel
@@ -31,7 +31,6 @@ from runlore.words import count, listing, percent
 _OF_LATENTS = {"autoencoder", "text_encoder", "latent_size"}
 # The autoencoder is fitted to about so many frames of each of so many episodes.
 _FITTED_EPISODES, _FITTED_FRAMES = 100, 16
-_FILMED_EPISODES = 4
 
 
 def build(config: WorldActionRun, launch: Launch) -> Job:
@@ -90,7 +89,7 @@ def _on_latents(config: WorldActionRun, launch: Launch, sets: list[DataSet]) -> 
     )
     trainer = _trainer(LatentTrainer, config, launch, model, windows, held, "action_mse")
     launch.say(_described(model, trainer.args))
-    filmed, environment = Takes((held_out or training).places[:_FILMED_EPISODES]), config.data.environment
+    filmed, environment = Takes((held_out or training).places[:FILMED_EPISODES]), config.data.environment
     return Job(
         trainer,
         "success_rate" if environment else "action_mse",

@@ -23,7 +23,8 @@ from runlore.train.world_action.episodes import ONLY_CAMERA, STATE, TASK, Take, 
 from runlore.train.world_action.simulation import trials, unseen_seeds
 
 VIDEO_FILE = "imagined.mp4"
-_FILMED_EPISODES, _FILM_FPS, _FILM_WIDTH = 4, 4, 640
+FILMED_EPISODES = 4
+_FILM_FPS, _FILM_WIDTH = 4, 640
 
 
 def evaluate(
@@ -71,11 +72,13 @@ def evaluate(
     return {"schema_version": 1, **first, **result}
 
 
+def _run_folder(folder: Path) -> Path:
+    """A checkpoint's settings and recording are in the folder above it."""
+    return folder.resolve().parent if folder.resolve().name.startswith("checkpoint-") else folder
+
+
 def _settings(folder: Path) -> WorldActionRun | None:
-    """A checkpoint's are in the folder above it."""
-    path = (
-        folder.resolve().parent if folder.resolve().name.startswith("checkpoint-") else folder
-    ) / output.CONFIG_FILE
+    path = _run_folder(folder) / output.CONFIG_FILE
     config = stored(path, "world-action") if path.is_file() else None
     return config if isinstance(config, WorldActionRun) else None
 
@@ -85,8 +88,7 @@ def _takes(folder: Path, own: Episodes | None, names: Sequence[str], config: Any
     data = Episodes(train=list(names), held_out=0, cameras=list(config.cameras or ())) if names else own
     if data is None:
         return None
-    home = folder if (folder / output.CONFIG_FILE).exists() else folder.resolve().parent
-    if bool(sets := sources.named_sets(data, home)) != bool(config.cameras):
+    if bool(sets := sources.named_sets(data, _run_folder(folder))) != bool(config.cameras):
         raise RunloreError(f"this model takes {'a LeRobot data set' if config.cameras else '.npz episodes'}")
     if sets:
         if (fps := sets[0].fps) != config.fps:
@@ -156,7 +158,7 @@ def errors_on(takes: Iterable[Take], model: Any, video: Path, is_blind: bool = F
                 for name, values in errors.items():
                     sums[name] = sums.get(name, 0) + float(np.square(values, dtype=float).sum())
                     counts[name] = counts.get(name, 0) + values.size
-                if picture is not None and episodes <= _FILMED_EPISODES:
+                if picture is not None and episodes <= FILMED_EPISODES:
                     zoom = 2 * max(1, _FILM_WIDTH // (2 * picture.shape[1]))
                     picture = picture.repeat(zoom, 0).repeat(zoom, 1)
                     if not film:
