@@ -49,6 +49,13 @@ def train(kind, folder, *arguments, settings=None, status=0):
     return result
 
 
+def evaluate(folder, *arguments, status=0):
+    """What it prints, or its error."""
+    result = CliRunner().invoke(main, ["evaluate", str(folder), *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return said(result) if status else json.loads(result.stdout)
+
+
 def said(result):
     return " ".join(result.stderr.split())
 

@@ -20,7 +20,7 @@ def read(folder, rows, **settings):
     (path := folder / "rows.json").write_text(json.dumps(rows))
     source, screens, told = Source((path,)), Screens(train=[str(path)], **settings), []
     layout = layout_of(source, screens, told.append)
-    return [parse_screen(row, screens, layout) for _, row in source], " ".join(told)
+    return [parse_screen(row, place, screens, layout) for place, row in source], " ".join(told)
 
 
 def spots(boxes, picture="img_filename"):
@@ -55,3 +55,25 @@ def test_android_controls_points_and_other_actions(tmp_path):
     (click, back), _ = read(tmp_path, [{"image": "a.png", "task": "go", "gt": truth} for truth in truths])
     assert click["box"] == pytest.approx([72, 0, 128, 38]) and (back["action"], back["box"]) == ("back", [])
     assert "one of back, click" in click["prompt"][0]["content"]
+
+
+def test_ui_r1s_actions_have_one_spelling_and_no_box(tmp_path):
+    others = [
+        {"action": "navigate_back", "bbox": [0, 0, 0, 0]},
+        {"action": "open-app"},
+        {"action": "input_text"},
+    ]
+    rows = [*spots(CORNERS), *({"img_filename": "a.png", "instruction": "go"} | row for row in others)]
+    examples, _ = read(tmp_path, rows)
+    assert [(e["action"], e["box"]) for e in examples[2:]] == [("back", []), ("open_app", []), ("type", [])]
+    assert "one of back, click, open_app, type" in examples[0]["prompt"][0]["content"]
+
+
+def test_each_file_has_its_own_form(tmp_path):
+    Image.new("RGB", (200, 100)).save(tmp_path / "a.png")
+    for name, boxes in (("a", CORNERS), ("b", [[0.05, 0.2, 0.2, 0.2], [0.75, 0.6, 0.2, 0.3]])):
+        (tmp_path / f"{name}.json").write_text(json.dumps(spots(boxes)))
+    source, screens = Source((tmp_path / "a.json", tmp_path / "b.json")), Screens(train="x")
+    layout = layout_of(source, screens, len)
+    boxes = [parse_screen(row, place, screens, layout)["box"] for place, row in source]
+    assert boxes == [pytest.approx(box) for box in CORNERS * 2]

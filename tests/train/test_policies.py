@@ -4,16 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
-    Idefics3Config,
-    Idefics3ForConditionalGeneration,
-    Idefics3ImageProcessorPil,
-    Idefics3Processor,
 )
 
 import runlore
@@ -188,47 +183,3 @@ def test_like_a_reference_log_gives_its_metrics_and_peak(kind, steps, tmp_path):
     logged = run["learning_rate"][late:]
     expected = reference.run["learning_rate"].values[: len(logged)]
     assert logged.values == pytest.approx(expected, rel=1e-9)
-
-
-def test_grpo_on_screenshots_reaches_a_vision_language_models_weights(tmp_path, base_model):
-    tokens = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
-    tokenizer = AutoTokenizer.from_pretrained(base_model, extra_special_tokens=tokens)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = Idefics3Config(
-        vision_config={**sizes, "image_size": 32, "patch_size": 8},
-        text_config={**sizes, "model_type": "llama", "vocab_size": len(tokenizer), "pad_token_id": 0},
-        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
-        pad_token_id=0,
-    )
-    Idefics3ForConditionalGeneration(config).save_pretrained(tmp_path / "model")
-    images = Idefics3ImageProcessorPil(
-        do_image_splitting=False, size={"longest_edge": 32}, max_image_size={"longest_edge": 32}
-    )
-    template = (
-        "{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
-        "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}</s>{% endfor %}"
-        "{{ 'assistant:' if add_generation_prompt else '' }}"
-    )
-    Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template).save_pretrained(
-        tmp_path / "model"
-    )
-    for shade in range(10):
-        Image.new("RGB", (90, 60), (25 * shade, 0, 0)).save(tmp_path / f"{shade}.png")
-    shots = [
-        {"image": f"{shade}.png", "instruction": "go", "action": "click", "box": [0, 0, 9, 9]}
-        for shade in range(10)
-    ]
-    (tmp_path / "pay.py").write_text(
-        "def long(completions, **_):\n    return [len(c[0]['content']) for c in completions]"
-    )
-    settings = {"recipe.max_steps": 2, "recipe.max_length": 512, "recipe.per_device_train_batch_size": 8}
-    settings |= {
-        "reward.functions": [f"{tmp_path}/pay.py:long", "runlore.train.rl.ui_rewards:accuracy_reward_coord"]
-    }
-    data = write_rows(tmp_path / "shots.jsonl", shots)
-    train("grpo", tmp_path / "out", "--model", tmp_path / "model", "--data", data, settings=POLICY | settings)
-    before, after = (
-        Idefics3ForConditionalGeneration.from_pretrained(tmp_path / name) for name in ("model", "out")
-    )
-    patches = [model.model.vision_model.embeddings.patch_embedding.weight for model in (before, after)]
-    assert not patches[0].equal(patches[1])

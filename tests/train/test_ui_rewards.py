@@ -69,7 +69,7 @@ def test_points_are_rescaled_to_the_original_picture(coordinates, inside, outsid
         "box": [740, 365, 760, 385],
     }
     example = parse_screen(
-        row, Screens(train="x", max_image_side=200, image_multiple=10, coordinates=coordinates)
+        row, "", Screens(train="x", max_image_side=200, image_multiple=10, coordinates=coordinates)
     )
     assert Image.open(io.BytesIO(example["image"]["bytes"])).size == (200, 100)
     assert [paid(answer(click(*point)), **example)[1] for point in (inside, outside)] == [1, 0]
@@ -89,5 +89,6 @@ def test_a_bad_row(change, cause):
     with pytest.raises(ValueError, match=cause):
         parse_screen(
             {"screen": "a", "instruction": "go", "action": "click", "box": [0, 0, 1, 1]} | change,
+            "",
             Screens(train="x"),
         )

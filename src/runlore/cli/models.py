@@ -1,6 +1,7 @@
 """`runlore evaluate` and `runlore act`: what to do with a saved model."""
 
 import json
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,38 +12,52 @@ from runlore.cli.train import TRAINING_MODULES, say
 from runlore.errors import RunloreError
 from runlore.extras import require
 
+_FOR_ROBOTS = ("environment", "episodes", "blank_cameras", "video")
+_file = click.Path(dir_okay=False, path_type=Path)
 _folder = click.argument(
     "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
 )
 
 
-@click.command(short_help="Score a saved world-action model.")
+@click.command(short_help="Score a saved model on held-out data.")
 @_folder
-@click.option("--data", multiple=True, metavar="PATH", help="Score on these episodes, not the run's own.")
-@click.option("--environment", metavar="ID", help="A Gymnasium id, to score success in closed loop.")
-@click.option("--episodes", type=click.IntRange(min=1), help="How many to try, or the most to read.")
-@click.option("--blank-cameras", is_flag=True, help="Show it black pictures, to see what it gets from them.")
+@click.option("--data", multiple=True, metavar="PATH", help="Score on this, not on what the run held out.")
+@click.option("--rows", type=click.IntRange(min=1), help="The most rows to score.")
 @click.option(
-    "--video",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Where the real and imagined frames go.  [default: in DIR]",
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The run's settings, whose reward code is then trusted.  [default: DIR/runlore.yaml, untrusted]",
 )
-def evaluate(folder: Path, **asked: Any) -> None:
-    """Score the world-action model in DIR, and print the result as JSON.
+@click.option("--set", "settings", multiple=True, metavar="SECTION.KEY=VALUE", help="Change one setting.")
+@click.option("--sheet", type=_file, help="Screens: where the hits and misses are drawn.  [default: in DIR]")
+@click.option("--environment", metavar="ID", help="Robots: a Gymnasium id, to score success in closed loop.")
+@click.option("--episodes", type=click.IntRange(min=1), help="Robots: how many to try, or the most to read.")
+@click.option(
+    "--blank-cameras", is_flag=True, help="Robots: show black pictures, to see what the cameras give."
+)
+@click.option("--video", type=_file, help="Robots: where the real and imagined frames go.  [default: in DIR]")
+def evaluate(folder: Path, data: tuple[str, ...], **asked: Any) -> None:
+    """Score the model in DIR, and print the result as JSON.
 
-    With a simulator that is its success in closed loop; else its error on the episodes that the run held out.
+    That is its loss on text or chats, a policy's reward, the share of clicks inside their box on screens,
+    or a robot's success.
 
     \b
     Examples:
       runlore evaluate out
-      runlore evaluate out --data other-lerobot-set --episodes 10
+      runlore evaluate out --data screenspot_web.json
+      runlore evaluate robot --data other-lerobot-set --episodes 10
     """
-    _check_folder(folder)
-    require("evaluating", "robot", *TRAINING_MODULES)
+    is_robot = _is_world_action(folder)
+    own = {name: value for name, value in asked.items() if (name in _FOR_ROBOTS) == is_robot}
+    if stray := [name for name, value in asked.items() if value and name not in own]:
+        flag = "set" if stray[0] == "settings" else stray[0].replace("_", "-")
+        raise RunloreError(f"--{flag} is {'not' if is_robot else 'only'} for a world-action model")
+    require("evaluating", "robot" if is_robot else "train", *TRAINING_MODULES)
     from runlore.report import strict_json
-    from runlore.train.world_action import evaluation
 
-    show(json.dumps(strict_json(evaluation.evaluate(folder, say, **asked)), indent=2))
+    scorer = import_module("runlore.train.world_action.evaluation" if is_robot else "runlore.train.scoring")
+    show(json.dumps(strict_json(scorer.evaluate(folder, say, data=data, **own)), indent=2))
 
 
 @click.command(short_help="Serve a world-action model to a robot's client.")
@@ -59,7 +74,8 @@ def act(folder: Path, port: int) -> None:
     Example:
       runlore act out --port 8000
     """
-    _check_folder(folder)
+    if not _is_world_action(folder):
+        raise RunloreError(f"{folder} holds no saved world-action model")
     require("serving a policy", "robot", *TRAINING_MODULES, "msgpack", "websockets")
     from runlore.train.world_action import Policy
     from runlore.train.world_action.server import serve_policy
@@ -67,7 +83,11 @@ def act(folder: Path, port: int) -> None:
     serve_policy(Policy.from_pretrained(folder.absolute()).model, port, show)
 
 
-def _check_folder(folder: Path) -> None:
+def _is_world_action(folder: Path) -> bool:
     """Before the slow imports."""
-    if not (folder / "config.json").is_file():
-        raise RunloreError(f"{folder} holds no saved world-action model: it has no config.json")
+    if (folder / "adapter_config.json").is_file():
+        return False
+    try:
+        return b'"runlore_world_action"' in (folder / "config.json").read_bytes()
+    except OSError:
+        raise RunloreError(f"{folder} holds no saved model: it has no config.json") from None

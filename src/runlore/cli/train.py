@@ -39,8 +39,8 @@ _EXIT_STATUS_OF_SIGNALS = 128
 )
 @click.option(
     "--preset",
-    type=click.Choice(["tiny", "metaworld"]),
-    help="A small new model on built-in data: tiny takes a few minutes on a CPU, and metaworld half an hour.",
+    type=click.Choice(["tiny", "screens", "metaworld"]),
+    help="A small new model on built-in data. On a CPU tiny takes minutes, the others up to half an hour.",
 )
 @click.option(
     "--config",

@@ -25,9 +25,16 @@ def digit_lists() -> Iterator[dict[str, Any]]:
         yield {"instruction": f"{verb} {' '.join(digits)}", "output": " ".join(answer)}
 
 
+def drawn_screens() -> Iterator[dict[str, Any]]:
+    from runlore.train.rl.drawn_screens import drawn_screens
+
+    return drawn_screens()
+
+
 BUILTIN: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
     "python-help": python_help,
     "digit-lists": digit_lists,
     "reviews": reviews,
     "screens": text_screens,
+    "drawn-screens": drawn_screens,
 }

@@ -1,6 +1,7 @@
 """The usual forms of chat data, and their tokens with the loss on the answers alone."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from jinja2 import TemplateError
@@ -12,6 +13,7 @@ Message = dict[str, Any]
 Conversation = list[Message] | tuple[str, str]
 
 IGNORED = -100
+PICTURE_MARK = "<image>"
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\n' }}{% endfor %}"
@@ -92,9 +94,17 @@ def messages_in(row: dict[str, Any], name: str) -> list[Message]:
         }
         if (role := _text(turn, "role")).lower() not in _ROLES:
             raise ValueError(f"{role!r} is no role; expected system, user, assistant or tool")
+        if isinstance(turn.get("content"), list):
+            turn["content"] = "".join(map(_part, turn["content"]))
         content = "" if "tool_calls" in turn and "content" not in turn else _text(turn, "content")
         messages.append({**turn, "role": _ROLES[role.lower()], "content": content})
     return messages
+
+
+def _part(part: Any) -> str:
+    if not isinstance(part, dict) or part.get("type") not in ("text", "image"):
+        raise ValueError("a part of a message must be of type text or image")
+    return _text(part, "text") if part["type"] == "text" else PICTURE_MARK
 
 
 def _history(row: dict[str, Any]) -> list[Message]:
@@ -123,19 +133,23 @@ def texts_of(conversation: Conversation) -> list[str]:
     )
 
 
-def tokenize(conversation: Conversation, tokenizer: Any) -> dict[str, list[int]]:
+def tokenize(
+    conversation: Conversation, tokenizer: Any, render: Callable[..., str] | None = None
+) -> dict[str, list[int]]:
     """`input_ids`, and `labels` ignored outside the answers. Raises ValueError if the template refuses.
 
     Answers are located in the rendered text, so the template needs no `{% generation %}` marks.
+    `render` stands in for `rendered`, with the first so many messages as its argument.
     """
     plain = isinstance(conversation, tuple)
     if isinstance(conversation, tuple):
         text = "".join(conversation).removesuffix(tokenizer.eos_token) + tokenizer.eos_token
         spans = [(len(conversation[0]), len(text))]
     else:
-        text = _render(tokenizer, conversation)
+        render = render or (lambda turns, **options: rendered(tokenizer, conversation[:turns], **options))
+        text = render(len(conversation))
         answers = [index for index, message in enumerate(conversation) if index and _is_answer(message)]
-        spans = [_answer_span(tokenizer, conversation, index, text) for index in answers]
+        spans = [_answer_span(render, conversation, index, text) for index in answers]
     tokens = tokenizer(text, add_special_tokens=plain, return_offsets_mapping=True, verbose=False)
     labels = [
         token if any(first < end and start < last for first, last in spans) else IGNORED
@@ -144,22 +158,24 @@ def tokenize(conversation: Conversation, tokenizer: Any) -> dict[str, list[int]]
     return {"input_ids": tokens["input_ids"], "labels": labels}
 
 
-def _render(tokenizer: Any, messages: list[Message], *, prompt: bool = False) -> str:
+def rendered(tokenizer: Any, messages: list[Message], *, prompt: bool = False) -> str:
     try:
         first = dict(messages[0])
         tools = first.pop("tools", None)
         return str(
             tokenizer.apply_chat_template(
-                [first, *messages[1:]], tools, tokenize=False, add_generation_prompt=prompt
+                [first, *messages[1:]], tools=tools, tokenize=False, add_generation_prompt=prompt
             )
         )
     except (TemplateError, TypeError) as error:
         raise ValueError(f"the model's chat template refuses it: {first_line(error)}") from None
 
 
-def _answer_span(tokenizer: Any, messages: list[Message], index: int, text: str) -> tuple[int, int]:
-    start = _shared_length(_render(tokenizer, messages[:index], prompt=True), text)
-    through = text if index == len(messages) - 1 else _render(tokenizer, messages[: index + 1])
+def _answer_span(
+    render: Callable[..., str], messages: list[Message], index: int, text: str
+) -> tuple[int, int]:
+    start = _shared_length(render(index, prompt=True), text)
+    through = text if index == len(messages) - 1 else render(index + 1)
     if text.startswith(through):
         return start, len(through)
     # Some templates write a turn differently once it is no longer the last, dropping its reasoning.

@@ -26,8 +26,8 @@ _STREAM_SAMPLE = 20_000
 @dataclass(frozen=True)
 class Corpus(Generic[Example]):
     source: Source
-    # Turns a row into an example, or None for an empty one. Raises ValueError for a bad one.
-    parse: Callable[[Any], Example | None]
+    # Turns a row and its place into an example, or None for an empty one. Raises ValueError for a bad one.
+    parse: Callable[[Any, str], Example | None]
     held_out: list[tuple[str, Example]]
     # Of every example, in order.
     digest: str
@@ -39,7 +39,11 @@ class Corpus(Generic[Example]):
 
 
 def read_corpus(
-    source: Source, validation: Source | None, parse: Callable[[Any], Example | None], held_out: int, say: Say
+    source: Source,
+    validation: Source | None,
+    parse: Callable[[Any, str], Example | None],
+    held_out: int,
+    say: Say,
 ) -> Corpus[Example]:
     """Hold out the examples with the highest hashes: a fair sample, whatever the order or the seed."""
     most = _STREAM_SAMPLE if source.streaming and source.dataset else None
@@ -79,13 +83,13 @@ def read_corpus(
 
 
 def _examples(
-    source: Source, parse: Callable[[Any], Example | None], on_empty: Callable[[str], object] = len
+    source: Source, parse: Callable[[Any, str], Example | None], on_empty: Callable[[str], object] = len
 ) -> Iterator[tuple[str, Example]]:
     for place, row in source:
         try:
             if not isinstance(row, dict):
                 raise ValueError("a row must be an object with named fields")
-            example = parse(row)
+            example = parse(row, place)
         except ValueError as error:
             raise RunloreError(f"{place}: {error}") from None
         if example is None:

@@ -34,18 +34,42 @@ def pretrained(loader: Any, name: str, field: str, **options: Any) -> Any:
         raise RunloreError(f"{field}: cannot load {name}: {first_line(error)}") from None
 
 
+def base_of(name: str) -> str | None:
+    """The model under the adapter in this folder, or None if it holds no adapter."""
+    from peft import PeftConfig
+
+    if not (Path(name).expanduser() / "adapter_config.json").is_file():
+        return None
+    try:
+        return str(PeftConfig.from_pretrained(str(Path(name).expanduser())).base_model_name_or_path)
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise RunloreError(f"cannot read the adapter in {name}: {first_line(error)}") from None
+
+
+def config_of(name: str) -> Any:
+    return pretrained(transformers.AutoConfig, base_of(name) or name, "model.name")
+
+
 def load_tokenizer(settings: LanguageModel, launch: Launch, texts: Callable[[], Iterable[str]]) -> Any:
     if launch.checkpoint:
         tokenizer = pretrained(transformers.AutoTokenizer, str(launch.checkpoint.absolute()), "--resume")
-    elif name := settings.tokenizer or settings.name:
-        tokenizer = pretrained(
-            transformers.AutoTokenizer, name, "model.tokenizer" if settings.tokenizer else "model.name"
-        )
+    elif settings.name and not settings.tokenizer:
+        tokenizer = pretrained(transformers.AutoTokenizer, settings.name, "model.name")
     else:
-        # Trained once and shared, so that every process has the very same one.
-        trained = [_train_tokenizer(texts(), settings.vocab_size) if PartialState().is_main_process else None]
-        backend = Tokenizer.from_str(broadcast_object_list(trained)[0])
-        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL_TOKENS)
+        return new_tokenizer(settings, texts)
+    return _with_padding(tokenizer)
+
+
+def new_tokenizer(settings: LanguageModel, texts: Callable[[], Iterable[str]]) -> Any:
+    if settings.tokenizer:
+        return _with_padding(pretrained(transformers.AutoTokenizer, settings.tokenizer, "model.tokenizer"))
+    # Trained once and shared, so that every process has the very same one.
+    trained = [_train_tokenizer(texts(), settings.vocab_size) if PartialState().is_main_process else None]
+    backend = Tokenizer.from_str(broadcast_object_list(trained)[0])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL_TOKENS)
+
+
+def _with_padding(tokenizer: Any) -> Any:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
@@ -94,16 +118,16 @@ def load_model(
     """Weights that are trained stay in fp32: in bf16 they would lose every small update."""
     auto = auto or (transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM)
     if not settings.name:
-        model = auto.from_config(_new_config(settings, tokenizer, length, masked))
+        model = auto.from_config(new_config(settings, tokenizer, length, masked))
     elif settings.from_scratch:
-        config = pretrained(transformers.AutoConfig, settings.name, "model.name")
+        config = config_of(settings.name)
         try:
             model = auto.from_config(config, dtype=torch.float32)
         except ValueError as error:
             raise RunloreError(f"model.name: {first_line(error)}") from None
     else:
         dtype = torch.bfloat16 if settings.lora and bf16 else torch.float32
-        model = pretrained(auto, settings.name, "model.name", dtype=dtype)
+        model = pretrained(auto, base_of(settings.name) or settings.name, "model.name", dtype=dtype)
     if (
         not masked
         and getattr(model.config, "is_decoder", None) is False
@@ -115,6 +139,8 @@ def load_model(
         )
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer))
+    if settings.name and not settings.from_scratch and base_of(settings.name):
+        return _with_saved_adapter(model, settings.name, is_trained_on=bool(settings.lora))
     return _with_lora(model, settings, masked) if settings.lora else model
 
 
@@ -122,7 +148,7 @@ def usable_length(settings: LanguageModel, tokenizer: Any, length: int, launch: 
     """`max_length`, or the model's own limit if that is lower."""
     if not settings.name:
         return length
-    config = pretrained(transformers.AutoConfig, settings.name, "model.name")
+    config = config_of(settings.name)
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or length
     # RoBERTa keeps two positions for itself, which only its tokenizer's limit shows.
     limit = tokenizer.model_max_length if 0 < positions - tokenizer.model_max_length <= 2 else positions
@@ -131,7 +157,7 @@ def usable_length(settings: LanguageModel, tokenizer: Any, length: int, launch: 
     return int(min(limit, length))
 
 
-def _new_config(settings: LanguageModel, tokenizer: Any, length: int, masked: bool) -> Any:
+def new_config(settings: LanguageModel, tokenizer: Any, length: int, masked: bool) -> Any:
     sizes = {
         "vocab_size": len(tokenizer),
         "hidden_size": settings.hidden_size,
@@ -145,6 +171,17 @@ def _new_config(settings: LanguageModel, tokenizer: Any, length: int, masked: bo
         "tie_word_embeddings": True,
     }
     return transformers.AutoConfig.for_model("bert" if masked else "llama", **sizes)
+
+
+def _with_saved_adapter(model: Any, name: str, *, is_trained_on: bool) -> Any:
+    """With LoRA the same adapter goes on learning, so that it still loads on its base alone."""
+    from peft import PeftModel
+
+    folder = Path(name).expanduser()
+    if not (folder / "adapter_model.safetensors").is_file():
+        raise RunloreError(f"model.name: {name} has no adapter_model.safetensors")
+    adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=is_trained_on)
+    return adapted if is_trained_on else adapted.merge_and_unload().requires_grad_(True)
 
 
 def _with_lora(model: Any, settings: LanguageModel, masked: bool) -> Any:

@@ -16,6 +16,8 @@ CONFIG_FILE = "runlore.yaml"
 STATE_FILE = "trainer_state.json"
 HELD_OUT_FILE = "heldout.json"
 STAGING = ".staging"
+WARM_START = "warm-start"
+HELD_OUT_SCREENS = "heldout"
 # Written into a checkpoint after everything else.
 _SEAL_FILE = "runlore_checkpoint.json"
 _SEAL_VERSION = 1
@@ -23,7 +25,9 @@ _RESULTS = (
     STATE_FILE, HELD_OUT_FILE, STAGING, "adapter_config.json", "adapter_model.safetensors",
     "config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json",
     "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "training_args.bin",
-    "warm-start", "imagined.png", "imagined.mp4", "metaworld-dataset", "value_head.safetensors",
+    "processor_config.json", "preprocessor_config.json", "ref/adapter_*", "clicks.png", WARM_START,
+    f"{HELD_OUT_SCREENS}/screenspot.json", f"{HELD_OUT_SCREENS}/screen-*.png",
+    "imagined.png", "imagined.mp4", "metaworld-dataset", "value_head.safetensors",
     "ruined-*checkpoint-*", "_ruined-*checkpoint-*",
 )  # fmt: skip
 
@@ -59,6 +63,12 @@ def clear(folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
+def run_folder(folder: Path) -> Path:
+    """The settings of a checkpoint or a warm start are in the folder above it."""
+    name = folder.resolve().name
+    return folder.resolve().parent if name.startswith("checkpoint-") or name == WARM_START else folder
+
+
 def write_config(folder: Path, config: Config) -> None:
     values = config.model_dump()
     # A token is for this launch alone.
@@ -69,7 +79,12 @@ def write_config(folder: Path, config: Config) -> None:
 def publish(folder: Path) -> None:
     """Move the staged results into place, the state last: its presence says that they are all there."""
     for path in sorted((folder / STAGING).iterdir(), key=lambda path: path.name == STATE_FILE):
-        path.replace(folder / path.name)
+        # TRL saves the reference of an adapter as a folder, which no rename replaces.
+        if path.is_dir():
+            shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
+            shutil.rmtree(path)
+        else:
+            path.replace(folder / path.name)
     (folder / STAGING).rmdir()
 
 

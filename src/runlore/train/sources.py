@@ -4,6 +4,7 @@ import csv
 import glob
 import gzip
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -79,14 +80,23 @@ def data_files(names: Sequence[str], field: str, suffixes: Sequence[str] = _SUFF
 
 
 def _anchored(row: Any, path: Path) -> Any:
-    """A row names its picture relative to the file that it is in, or to a folder of pictures beside that."""
-    names = (name for name in PICTURE_FIELDS if isinstance(row, dict) and isinstance(row.get(name), str))
-    if not (field := next((name for name in names if row[name]), None)):
+    """A row names its pictures relative to the file that it is in, or to a folder of pictures beside that."""
+    if not isinstance(row, dict):
         return row
-    near = [path.parent, *_folders_in(path.parent)]
-    found = next((folder / row[field] for folder in near if (folder / row[field]).is_file()), None)
-    # Another kind of data may have a file name that is no picture's.
-    return {**row, field: str(found or path.parent / row[field])} if found or field != "file_name" else row
+    for key in ("images", "image"):
+        if isinstance(row.get(key), list):
+            row = {**row, key: [_found(name, path) if isinstance(name, str) else name for name in row[key]]}
+    if field := next((name for name in PICTURE_FIELDS if row.get(name) and isinstance(row[name], str)), None):
+        found = _found(row[field], path)
+        # Another kind of data may have a file name that is no picture's.
+        row = {**row, field: found} if field != "file_name" or os.path.isfile(found) else row  # noqa: PTH113
+    return row
+
+
+def _found(name: str, beside: Path) -> str:
+    """Unlike `Path.is_file`, `isfile` takes a name that is too long for one."""
+    places = [folder / name for folder in (beside.parent, *_folders_in(beside.parent))]
+    return str(next((place for place in places if os.path.isfile(place)), places[0]))  # noqa: PTH113
 
 
 @lru_cache(1)

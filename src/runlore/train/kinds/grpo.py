@@ -5,31 +5,34 @@ from itertools import chain
 from typing import Any
 
 from datasets import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText
 from trl import GRPOConfig, GRPOTrainer
 
 from runlore.errors import RunloreError
 from runlore.train.arguments import training_arguments
-from runlore.train.corpus import read_corpus
+from runlore.train.corpus import Corpus, read_corpus
 from runlore.train.engine import FollowsRecipe
 from runlore.train.job import Job, Launch
 from runlore.train.language_models import (
     load_model,
     load_tokenizer,
-    pretrained,
     ready_for_chat,
     tokenizer_digest,
     usable_length,
 )
+from runlore.train.output import HELD_OUT_SCREENS
+from runlore.train.pictures import load_processor
+from runlore.train.rl.drawn_screens import write_screenspot
 from runlore.train.rl.layouts import Layout, layout_of
 from runlore.train.rl.prompts import parse_prompt, prompt_datasets, prompt_ids
 from runlore.train.rl.rewards import RewardFunction, check_rewards, load_rewards
-from runlore.train.rl.screens import parse_screen
+from runlore.train.rl.screens import fitted, parse_screen
+from runlore.train.rl.trial import check_rewards_vary
 from runlore.train.rl.ui_rewards import UI_REWARDS
 from runlore.train.rl.warm_start import starting_model
+from runlore.train.settings import Say
 from runlore.train.settings.kinds import GrpoConfig
-from runlore.train.settings.schema import LanguageModel
-from runlore.train.sources import sources
+from runlore.train.sources import Source, sources
 from runlore.words import listing
 
 _PASSED_ON = {"beta", "num_generations", "max_completion_length", "temperature", "loss_type"}
@@ -43,30 +46,34 @@ def build(config: GrpoConfig, launch: Launch) -> Job:
     recipe = config.recipe
     own_rewards = load_rewards(config.reward)
     rewards: list[RewardFunction] = own_rewards or [*UI_REWARDS]
-    source, validation = sources(config.data)
-    layout = (
-        Layout()
-        if config.data.builtin
-        else layout_of(chain(source, validation or ()), config.data, launch.say)
-    )
-    parse = partial(_parse, config=config, layout=layout, is_ui=not own_rewards)
-    corpus = read_corpus(source, validation, parse, config.data.held_out, launch.say)
-    weights = _weights(recipe.reward_weights, rewards, launch)
+    corpus = read(config, *sources(config.data), launch.say)
+    weights = weights_of(recipe.reward_weights, rewards, launch.say)
     start = starting_model(config, corpus, launch)
     first = next(corpus.training())[1]
     sees = "image" in first
     tokenizer = load_tokenizer(start, launch, list)
     tokenizer.padding_side = "left"
     length = usable_length(start, tokenizer, recipe.max_length, launch)
-    if not sees and not isinstance(first.get("prompt"), str):
+    processor, identity = tokenizer, [tokenizer_digest(tokenizer)]
+    if sees:
+        assert start.name is not None
+        processor = load_processor(start.name, config.data.image_options)
+        identity.append(processor.image_processor.to_json_string())
+    elif not isinstance(first.get("prompt"), str):
         ready_for_chat(tokenizer, start, launch)
+    if config.data.builtin and sees:
+        write_screenspot((screen for _, screen in corpus.held_out), launch.scratch / HELD_OUT_SCREENS)
 
     def count_tokens(prompt: Any) -> int:
         # A picture's tokens are the processor's affair, so only the words count.
         return len(prompt_ids(tokenizer, prompt[0]["content"] if sees else prompt))
 
     training, held_out = prompt_datasets(
-        corpus, count_tokens, length - recipe.max_completion_length, tokenizer_digest(tokenizer)
+        corpus,
+        count_tokens,
+        length - recipe.max_completion_length,
+        *identity,
+        fit=partial(fitted, processor=processor, settings=config.data) if sees else dict,
     )
     if sees:
         training, held_out = (rows and rows.cast_column("image", Image()) for rows in (training, held_out))
@@ -97,32 +104,31 @@ def build(config: GrpoConfig, launch: Launch) -> Job:
         args=args,
         train_dataset=training,
         eval_dataset=held_out,
-        processing_class=_processor(start, config) if sees else tokenizer,
+        processing_class=processor,
     )
+    if recipe.trial_groups and not launch.checkpoint:
+        check_rewards_vary(trainer, rewards, recipe, launch.say)
     spread = "reward_std" if own_rewards else "rewards/accuracy_reward_coord/std"
     return Job(trainer, metric, True, corpus.digest, also=("kl",), spread=(spread, len(corpus.held_out)))
 
 
-def _parse(row: dict[str, Any], config: GrpoConfig, layout: Layout, is_ui: bool) -> dict[str, Any]:
-    return (
-        parse_screen(row, config.data, layout)
-        if is_ui or ("prompt" not in row and row.keys() & {"action", "bbox", "gt"})
-        else parse_prompt(row)
-    )
+def read(config: GrpoConfig, source: Source, validation: Source | None, say: Say) -> Corpus[Any]:
+    layout = Layout() if source.builtin else layout_of(chain(source, validation or ()), config.data, say)
+    is_ui = not (config.reward.functions or config.reward.model)
+
+    def parse(row: dict[str, Any], place: str) -> dict[str, Any]:
+        if is_ui or ("prompt" not in row and row.keys() & {"action", "bbox", "gt"}):
+            return parse_screen(row, place, config.data, layout)
+        return parse_prompt(row)
+
+    return read_corpus(source, validation, parse, config.data.held_out, say)
 
 
-def _weights(by_name: dict[str, float], rewards: list[RewardFunction], launch: Launch) -> list[float]:
+def weights_of(by_name: dict[str, float], rewards: list[RewardFunction], say: Say) -> list[float]:
     names = [function.__name__ for function in rewards]
     if strangers := [name for name in by_name if name not in names]:
-        launch.say(
+        say(
             f"recipe.reward_weights names {listing(strangers)}, which this run lacks; "
             f"it has {listing(names)}."
         )
     return [by_name.get(name, 1.0) for name in names]
-
-
-def _processor(start: LanguageModel, config: GrpoConfig) -> Any:
-    assert start.name is not None
-    return pretrained(
-        AutoProcessor, start.name, "model.name", padding_side="left", **config.data.image_options
-    )

@@ -1,11 +1,14 @@
 """RLHF by PPO, against a reward model or reward functions."""
 
+from typing import Any
+
 from transformers import TrainingArguments
 
 from runlore.train.arguments import training_arguments
-from runlore.train.corpus import read_corpus
+from runlore.train.corpus import Corpus, read_corpus
 from runlore.train.job import Job, Launch
 from runlore.train.language_models import (
+    base_of,
     load_model,
     load_tokenizer,
     ready_for_chat,
@@ -16,13 +19,14 @@ from runlore.train.rl.ppo_trainer import PpoTrainer
 from runlore.train.rl.prompts import parse_prompt, prompt_datasets, prompt_ids
 from runlore.train.rl.rewards import check_rewards, load_rewards
 from runlore.train.rl.warm_start import starting_model
+from runlore.train.settings import Say
 from runlore.train.settings.kinds import PpoConfig
-from runlore.train.sources import sources
+from runlore.train.sources import Source, sources
 
 
 def build(config: PpoConfig, launch: Launch) -> Job:
     recipe = config.recipe
-    corpus = read_corpus(*sources(config.data), parse_prompt, config.data.held_out, launch.say)
+    corpus = read(config, *sources(config.data), launch.say)
     rewards = load_rewards(config.reward)
     start = starting_model(config, corpus, launch)
     tokenizer = load_tokenizer(start, launch, list)
@@ -42,6 +46,7 @@ def build(config: PpoConfig, launch: Launch) -> Job:
     trainer = PpoTrainer(
         recipe=recipe,
         policy=load_model(start, tokenizer, length, bf16=args.bf16),
+        is_adapted=bool(start.name and base_of(start.name)),
         rewards=rewards,
         args=args,
         train_dataset=training,
@@ -51,3 +56,7 @@ def build(config: PpoConfig, launch: Launch) -> Job:
     return Job(
         trainer, "reward", True, corpus.digest, also=("kl",), spread=("reward_std", len(corpus.held_out))
     )
+
+
+def read(config: PpoConfig, source: Source, validation: Source | None, say: Say) -> Corpus[Any]:
+    return read_corpus(source, validation, parse_prompt, config.data.held_out, say)

@@ -19,8 +19,9 @@ from runlore.train.corpus import Corpus, cached_dataset, read_corpus
 from runlore.train.engine import FollowsRecipe
 from runlore.train.job import Job, Launch
 from runlore.train.language_models import load_model, load_tokenizer, tokenizer_digest, usable_length
+from runlore.train.settings import Say
 from runlore.train.settings.kinds import PretrainConfig, PretrainRecipe
-from runlore.train.sources import sources
+from runlore.train.sources import Source, sources
 from runlore.words import listing
 
 _TEXTS_PER_BATCH = 500
@@ -34,12 +35,12 @@ class PretrainTrainer(FollowsRecipe, Trainer):
 
 def build(config: PretrainConfig, launch: Launch) -> Job:
     recipe = config.recipe
-    corpus = _read(config, launch)
+    corpus = read(config, *sources(config.data, config.data.text_field), launch.say)
     tokenizer = load_tokenizer(config.model, launch, lambda: (text for _, text in corpus.training()))
     if recipe.masked and tokenizer.mask_token is None:
         raise RunloreError("recipe.masked: this tokenizer has no mask token")
     length = usable_length(config.model, tokenizer, recipe.max_length, launch)
-    pack = partial(_blocks, tokenizer=tokenizer, length=length)
+    pack = partial(blocks_of, tokenizer=tokenizer, length=length)
 
     opening = list(islice(pack(corpus.training()), max(1, _ENTROPY_TOKENS // length)))
     if not opening:
@@ -70,23 +71,22 @@ def build(config: PretrainConfig, launch: Launch) -> Job:
         args=args,
         train_dataset=training,
         eval_dataset=Dataset.from_list(held_out) if held_out else None,
-        data_collator=_Masker(tokenizer, recipe) if recipe.masked else _with_labels,
+        data_collator=Masker(tokenizer, recipe) if recipe.masked else with_labels,
         processing_class=tokenizer,
     )
     return Job(trainer, "loss", False, corpus.digest, {"unigram_entropy": _unigram_entropy(opening)})
 
 
-def _read(config: PretrainConfig, launch: Launch) -> Corpus[str]:
+def read(config: PretrainConfig, source: Source, validation: Source | None, say: Say) -> Corpus[str]:
     data = config.data
-    source, validation = sources(data, data.text_field)
     too_large = sum(path.stat().st_size for path in source.files) > psutil.virtual_memory().total / 2
     if too_large and data.streaming is None:
-        launch.say("The files are larger than half the memory, so they are streamed.")
+        say("The files are larger than half the memory, so they are streamed.")
     source = replace(source, streaming=too_large if data.streaming is None else data.streaming)
-    return read_corpus(source, validation, partial(_text, field=data.text_field), data.held_out, launch.say)
+    return read_corpus(source, validation, partial(_text, field=data.text_field), data.held_out, say)
 
 
-def _text(row: dict[str, Any], field: str) -> str | None:
+def _text(row: dict[str, Any], _: str, field: str) -> str | None:
     if field not in row:
         raise ValueError(f"it has no {field!r}, only {listing(list(row)) or 'nothing'}; set data.text_field")
     if not isinstance(row[field], str):
@@ -95,7 +95,9 @@ def _text(row: dict[str, Any], field: str) -> str | None:
     return row[field] if row[field].encode().strip() else None
 
 
-def _blocks(texts: Iterable[tuple[str, str]], tokenizer: Any, length: int) -> Iterator[dict[str, list[int]]]:
+def blocks_of(
+    texts: Iterable[tuple[str, str]], tokenizer: Any, length: int
+) -> Iterator[dict[str, list[int]]]:
     """The texts end to end, each with its own special tokens and an end mark, cut into equal blocks."""
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     pending: list[int] = []
@@ -108,7 +110,7 @@ def _blocks(texts: Iterable[tuple[str, str]], tokenizer: Any, length: int) -> It
         pending = pending[whole:]
 
 
-class _Masker:
+class Masker:
     """Masks by a seed drawn from the batch itself.
 
     Batches are made ahead of the step that uses them, so the global random state would not survive a resume.
@@ -125,7 +127,7 @@ class _Masker:
             return self._collate(blocks)
 
 
-def _with_labels(blocks: list[dict[str, Any]]) -> dict[str, Any]:
+def with_labels(blocks: list[dict[str, Any]]) -> dict[str, Any]:
     """The library's collator would mask every end mark of a tokenizer that pads with it."""
     batch = default_data_collator(blocks)
     return {**batch, "labels": batch["input_ids"]}

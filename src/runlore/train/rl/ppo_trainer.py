@@ -15,14 +15,15 @@ import torch
 from accelerate.utils import gather_object
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import GenerationConfig, Trainer
+from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from runlore.errors import RunloreError
 from runlore.train.engine import FollowsRecipe
 from runlore.train.rl import ppo_math
 from runlore.train.rl.prompts import prompt_ids
-from runlore.train.rl.rewards import RewardFunction
+from runlore.train.rl.rewards import RewardFunction, paid
+from runlore.train.rl.sampling import Completion, sampling_for
 from runlore.train.settings.kinds import PpoRecipe
 
 Rollout = dict[str, Tensor]
@@ -72,27 +73,26 @@ class PpoTrainer(FollowsRecipe, Trainer):
     recipe: PpoRecipe
 
     def __init__(
-        self, *, policy: Any, rewards: list[RewardFunction], recipe: PpoRecipe, **arguments: Any
+        self,
+        *,
+        policy: Any,
+        rewards: list[RewardFunction],
+        recipe: PpoRecipe,
+        is_adapted: bool = False,
+        **arguments: Any,
     ) -> None:
+        """`is_adapted` says that the policy's adapter has been trained before."""
         model = ActorCritic(policy, recipe.temperature)
         super().__init__(recipe=recipe, model=model, data_collator=list, **arguments)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1:
             raise RunloreError("PPO runs one process per device, without FSDP or DeepSpeed")
         self.rewards, self.kl_coef = rewards, float(recipe.kl_coef)
-        # An adapter's reference is the same model with the adapter off.
-        self.reference = (
-            None if hasattr(policy, "disable_adapter") else copy.deepcopy(policy).eval().requires_grad_(False)
+        # A new adapter's reference is the same model with the adapter off.
+        is_new = hasattr(policy, "disable_adapter") and not is_adapted
+        self.reference = None if is_new else copy.deepcopy(policy).eval().requires_grad_(False)
+        self.sampling = sampling_for(
+            policy, self.processing_class, recipe.max_completion_length, recipe.temperature
         )
-        tokenizer, ends = self.processing_class, policy.generation_config.eos_token_id
-        self.end_tokens = sorted(
-            {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
-        )
-        # The model's own top-k, top-p or repetition penalty would sample from another policy than is scored.
-        self.sampling = GenerationConfig(
-            do_sample=True, temperature=recipe.temperature, top_k=0, top_p=1.0, repetition_penalty=1.0,
-            no_repeat_ngram_size=0, num_beams=1, max_new_tokens=recipe.max_completion_length, use_cache=True,
-            min_length=0, eos_token_id=self.end_tokens, pad_token_id=tokenizer.pad_token_id,
-        )  # fmt: skip
         self._rollouts: list[Rollout] = []
         self._window: dict[str, list[float]] = defaultdict(list)
         # Where TRL's trainers keep theirs, and the guard looks.
@@ -164,7 +164,7 @@ class PpoTrainer(FollowsRecipe, Trainer):
         with self.accelerator.autocast():
             tokens = model.policy.generate(**prompts, generation_config=self.sampling)
         completions = tokens[:, prompts["input_ids"].shape[1] :]
-        ends = torch.isin(completions, completions.new_tensor(self.end_tokens)).long()
+        ends = torch.isin(completions, completions.new_tensor(self.sampling.eos_token_id)).long()
         mask = (ends.cumsum(dim=1) - ends == 0).float()
         attention = torch.cat([prompts["attention_mask"], mask.long()], dim=1)
         logps, values, _ = model(tokens, attention, mask.shape[1])
@@ -186,28 +186,8 @@ class PpoTrainer(FollowsRecipe, Trainer):
 
     def _scores(self, examples: list[dict[str, Any]], completion_ids: list[list[int]]) -> Tensor:
         texts = self.processing_class.batch_decode(completion_ids, skip_special_tokens=True)
-        columns = {name: [example[name] for example in examples] for name in examples[0]}
-        prompts = columns.pop("prompt")
-        completions = (
-            texts
-            if isinstance(prompts[0], str)
-            else [[{"role": "assistant", "content": text}] for text in texts]
-        )
-        given = columns | {
-            "prompts": prompts,
-            "completions": completions,
-            "completion_ids": completion_ids,
-            "trainer_state": self.state,
-        }
-        total = torch.zeros(len(examples))
-        for function in self.rewards:
-            paid = torch.tensor([float(value or 0) for value in function(**given)])
-            if paid.shape != total.shape or not paid.isfinite().all():
-                raise RunloreError(
-                    f"reward.functions: {function.__name__} must give one finite number for each completion"
-                )
-            total += paid
-        return total
+        said = list(map(Completion, texts, completion_ids))
+        return sum(torch.tensor(paid(function, examples, said, self.state)) for function in self.rewards)
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         if "loss" in logs:

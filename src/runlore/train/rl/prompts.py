@@ -14,7 +14,7 @@ from runlore.words import first_line, listing
 Example = dict[str, Any]
 
 
-def parse_prompt(row: dict[str, Any]) -> Example:
+def parse_prompt(row: dict[str, Any], _: str = "") -> Example:
     if "prompt" not in row:
         raise ValueError(f"it has no 'prompt', only {listing(list(row)) or 'nothing'}")
     if row.get("image") is not None:
@@ -44,7 +44,11 @@ def prompt_ids(tokenizer: Any, prompt: Any) -> list[int]:
 
 
 def prompt_datasets(
-    corpus: Corpus[Example], count_tokens: Callable[[Any], int], most: int, *identity: object
+    corpus: Corpus[Example],
+    count_tokens: Callable[[Any], int],
+    most: int,
+    *identity: object,
+    fit: Callable[[Example], Example] = dict,
 ) -> tuple[Dataset, Dataset | None]:
     """The training and held-out rows. Cutting a prompt changes its task, so a long one is an error."""
     first = next(corpus.training())
@@ -58,7 +62,7 @@ def prompt_datasets(
             raise RunloreError(
                 f"{place}: its prompt has {tokens:,} tokens, and recipe.max_length leaves room for {most:,}"
             )
-        return {name: value for name, value in example.items() if name != "demonstration"}
+        return {name: value for name, value in fit(example).items() if name != "demonstration"}
 
     try:
         training = cached_dataset(

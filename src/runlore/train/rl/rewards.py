@@ -1,9 +1,10 @@
 """The rewards that a configuration names, all as functions of TRL's form."""
 
 import importlib
+import math
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trai
 
 from runlore.errors import RunloreError
 from runlore.train.language_models import pretrained
+from runlore.train.rl.prompts import Example
+from runlore.train.rl.sampling import Completion
 from runlore.train.settings.kinds import Rewards
 from runlore.words import first_line, listing
 
@@ -27,25 +30,49 @@ def load_rewards(settings: Rewards) -> list[RewardFunction]:
     ]
 
 
-def check_rewards(functions: list[RewardFunction], example: dict[str, Any]) -> None:
-    """Try each on an empty completion, which any policy may give, so that a broken one fails early."""
-    empty = "" if isinstance(example["prompt"], str) else [{"role": "assistant", "content": ""}]
-    columns = {name: [value] for name, value in example.items() if name != "prompt"}
-    extras: dict[str, Any] = {
-        "completion_ids": [[]],
-        "trainer_state": TrainerState(max_steps=1),
+def paid(
+    function: RewardFunction,
+    examples: Sequence[Example],
+    completions: Sequence[Completion],
+    state: Any = None,
+) -> list[float]:
+    """Calls it as TRL does. None, which says that a reward does not apply, is 0.
+
+    With the `state` of a trainer, which will learn from them, they must be finite.
+    """
+    columns = {name: [example[name] for example in examples] for name in examples[0]}
+    prompts = columns.pop("prompt")
+    given = {
+        "prompts": prompts,
+        "completions": [
+            said.text if isinstance(prompts[0], str) else [{"role": "assistant", "content": said.text}]
+            for said in completions
+        ],
+        "completion_ids": [said.ids for said in completions],
+        "trainer_state": state or TrainerState(max_steps=1),
         "log_metric": lambda *_: None,
         "log_extra": lambda *_: None,
     }
+    try:
+        values = [float(value or 0) for value in function(**columns | given)]
+    except Exception as error:  # It is the user's own code.
+        what = "a sampled completion" if any(said.ids for said in completions) else "an empty completion"
+        raise RunloreError(
+            f"reward.functions: {function.__name__} fails on {what} "
+            f"({type(error).__name__}: {first_line(error)})"
+        ) from None
+    if len(values) != len(prompts) or (state and not all(map(math.isfinite, values))):
+        raise RunloreError(
+            f"reward.functions: {function.__name__} must give one finite number for each completion"
+        )
+    # TRL takes NaN as it takes None.
+    return [0.0 if math.isnan(value) else value for value in values]
+
+
+def check_rewards(functions: list[RewardFunction], example: Example) -> None:
+    """Try each on an empty completion, which any policy may give, so that a broken one fails early."""
     for function in functions:
-        try:
-            (value,) = function(**columns | extras | {"prompts": [example["prompt"]], "completions": [empty]})
-            float(value or 0)
-        except Exception as error:  # It is the user's own code.
-            problem = f"{type(error).__name__}: {first_line(error)}"
-            raise RunloreError(
-                f"reward.functions: {function.__name__} fails on an empty completion ({problem})"
-            ) from None
+        paid(function, [example], [Completion("", [])])
 
 
 def _function(spec: str) -> RewardFunction:

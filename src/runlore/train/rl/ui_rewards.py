@@ -36,6 +36,11 @@ def _only(pattern: re.Pattern[str], key: str, answer: str) -> re.Match[str] | No
     return pattern.search(answer) if len(re.findall(rf"""['"]{key}['"]\s*:""", answer)) == 1 else None
 
 
+def point_of(completion: Any, scale: Sequence[float]) -> tuple[float, float] | None:
+    point = _only(_POINT, "coordinate", _answer(completion))
+    return (float(point[1]) * scale[0], float(point[2]) * scale[1]) if point else None
+
+
 def format_reward(completions: Sequence[Any], **_: Any) -> list[float]:
     """A think block and then an answer block, with nothing around them."""
     parts = ((_TAGS.findall(text), _TAGS.split(text)) for text in map(_text, completions))
@@ -60,10 +65,9 @@ def accuracy_reward_coord(
     `scale` turns the model's coordinates into those of the box, which are the original picture's pixels.
     """
     rewards = accuracy_reward_action(completions, action)
-    for index, (completion, edges, (across, down)) in enumerate(zip(completions, box, scale, strict=True)):
+    for index, (completion, edges, sides) in enumerate(zip(completions, box, scale, strict=True)):
         if rewards[index] and len(edges):
-            point = _only(_POINT, "coordinate", _answer(completion))
-            x, y = (float(point[1]) * across, float(point[2]) * down) if point else (float("nan"),) * 2
+            x, y = point_of(completion, sides) or (float("nan"),) * 2
             rewards[index] = float(edges[0] <= x <= edges[2] and edges[1] <= y <= edges[3])
     return rewards
 

@@ -7,15 +7,17 @@ from typing import Any
 from safetensors.torch import save_file
 from transformers import DataCollatorForSeq2Seq, PrinterCallback, Trainer, TrainingArguments
 
-from runlore.train import conversations
+from runlore.train import conversations, picture_chats
 from runlore.train.arguments import on_cpu
 from runlore.train.corpus import Corpus
 from runlore.train.job import Launch
-from runlore.train.language_models import load_model, load_tokenizer
+from runlore.train.language_models import load_model, new_tokenizer
+from runlore.train.output import WARM_START
+from runlore.train.rl import tiny_llava
+from runlore.train.rl.screens import instruction_of
 from runlore.train.settings.kinds import PolicyConfig
 from runlore.train.settings.schema import LanguageModel
 
-_FOLDER = "warm-start"
 _BATCH = 32
 
 
@@ -24,20 +26,16 @@ def starting_model(config: PolicyConfig, corpus: Corpus[dict[str, Any]], launch:
     if config.model.name:
         return config.model
     # It is the reference policy too, so a resumed run needs the very one that it began with.
-    folder = (launch.output if launch.checkpoint else launch.scratch).absolute() / _FOLDER
+    folder = (launch.output if launch.checkpoint else launch.scratch).absolute() / WARM_START
     if not launch.checkpoint:
         launch.say(f"Warm start: {config.recipe.warm_start_steps} steps of imitation.")
         steps = config.recipe.warm_start_steps
-        chats = [_demonstration(example) for _, example in islice(corpus.training(), _BATCH * max(steps, 50))]
-        tokenizer = load_tokenizer(
-            config.model, launch, lambda: (t for chat in chats for t in conversations.texts_of(chat))
-        )
-        tokenizer.chat_template = conversations.PLAIN_TEMPLATE
-        model = load_model(config.model, tokenizer, config.recipe.max_length)
+        examples = [example for _, example in islice(corpus.training(), _BATCH * max(steps, 50))]
+        model, processor, rows, collator = (_seeing if "image" in examples[0] else _reading)(config, examples)
         args = TrainingArguments(
             str(folder),
             max_steps=steps,
-            learning_rate=4e-3,
+            learning_rate=config.recipe.warm_start_learning_rate,
             warmup_steps=min(30, steps // 4),
             lr_scheduler_type="warmup_stable_decay",
             lr_scheduler_kwargs={"num_decay_steps": steps // 6},
@@ -49,21 +47,40 @@ def starting_model(config: PolicyConfig, corpus: Corpus[dict[str, Any]], launch:
             save_strategy="no",
             disable_tqdm=True,
             report_to="none",
+            remove_unused_columns=False,
         )
-        rows = [conversations.tokenize(chat, tokenizer) for chat in chats]
-        trainer = Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), rows)
+        trainer = Trainer(model, args, collator, rows)
         # Its rows would be taken for the run's own in a saved console log.
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-        _save(model, tokenizer, folder)
+        _save(model, processor, folder)
     return config.model.model_copy(update={"name": str(folder)})
 
 
-def _save(model: Any, tokenizer: Any, folder: Path) -> None:
+def _reading(config: PolicyConfig, examples: list[dict[str, Any]]) -> tuple[Any, Any, list[Any], Any]:
+    chats = list(map(_demonstration, examples))
+    tokenizer = new_tokenizer(
+        config.model, lambda: (t for chat in chats for t in conversations.texts_of(chat))
+    )
+    tokenizer.chat_template = conversations.PLAIN_TEMPLATE
+    model = load_model(config.model, tokenizer, config.recipe.max_length)
+    rows = [conversations.tokenize(chat, tokenizer) for chat in chats]
+    return model, tokenizer, rows, DataCollatorForSeq2Seq(tokenizer)
+
+
+def _seeing(config: PolicyConfig, examples: list[dict[str, Any]]) -> tuple[Any, Any, list[Any], Any]:
+    processor = tiny_llava.new_processor({instruction_of(example) for example in examples})
+    chats = (picture_chats.PictureChat(_demonstration(example), [example["image"]]) for example in examples)
+    rows = [picture_chats.tokenize(chat, processor) for chat in chats]
+    model = tiny_llava.new_model(config.model, processor, config.recipe.max_length)
+    return model, processor, rows, picture_chats.Batches(processor)
+
+
+def _save(model: Any, processor: Any, folder: Path) -> None:
     """Each process has its own scratch folder, and `save_pretrained` would write only the first one's."""
     model.config.update({"use_cache": True, "architectures": [type(model).__name__]})
     model.config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    processor.save_pretrained(folder)
     save_file(
         {name: weights.data for name, weights in model.named_parameters()},
         folder / "model.safetensors",

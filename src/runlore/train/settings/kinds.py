@@ -16,6 +16,8 @@ from runlore.train.settings.schema import (
     Section,
 )
 
+_OWN_REWARDS = ("runlore.train.rl.reviews", "runlore.train.rl.ui_rewards")
+
 
 class PretrainRecipe(Recipe):
     learning_rate: Positive = 3e-4
@@ -42,7 +44,21 @@ class SftRecipe(Recipe):
     max_length: Annotated[int, Field(ge=4, le=10**7)] = 1024
 
 
-class Conversations(Data):
+class Screens(Data):
+    # A screenshot is shrunk to fit this, with sides that are multiples of the next.
+    max_image_side: Count = 1008
+    image_multiple: Count = 28
+    # What the model's coordinates count: pixels of the shrunk picture, or thousandths of its sides.
+    coordinates: Literal["pixels", "thousandths"] = "pixels"
+    # By default it is decided from the data. Pixels and fractions tell themselves apart.
+    box_format: Literal["corners", "xywh"] | None = None
+    # Where a row has only a point: how far a click may miss it, as a share of the picture's width.
+    point_tolerance: Positive = 0.14
+    # For the model's image processor, such as do_image_splitting.
+    image_options: dict[str, Any] = {}
+
+
+class Conversations(Screens):
     score: Literal["loss", "exact_match"] = "loss"
 
 
@@ -77,6 +93,7 @@ class SamplingRecipe(Recipe):
     temperature: Positive = 1
     # A preset's new model first imitates the data's demonstrations for this many steps.
     warm_start_steps: Count = 300
+    warm_start_learning_rate: Positive = 4e-3
 
 
 class PolicyConfig(Config):
@@ -95,7 +112,7 @@ class PolicyConfig(Config):
         return self
 
     def code(self) -> list[str]:
-        return [name for name in self.reward.functions if not name.startswith("runlore.train.rl.")]
+        return [name for name in self.reward.functions if name.rpartition(":")[0] not in _OWN_REWARDS]
 
 
 class PpoRecipe(SamplingRecipe):
@@ -134,20 +151,8 @@ class GrpoRecipe(SamplingRecipe):
     loss_type: str = "grpo"
     # By function name. Those not named have weight 1.
     reward_weights: dict[str, float] = {}
-
-
-class Screens(Data):
-    # A screenshot is shrunk to fit this, with sides that are multiples of the next.
-    max_image_side: Count = 1008
-    image_multiple: Count = 28
-    # What the model's coordinates count: pixels of the shrunk picture, or thousandths of its sides.
-    coordinates: Literal["pixels", "thousandths"] = "pixels"
-    # By default it is decided from the data. Pixels and fractions tell themselves apart.
-    box_format: Literal["corners", "xywh"] | None = None
-    # Where a row has only a point: how far a click may miss it, as a share of the picture's width.
-    point_tolerance: Positive = 0.14
-    # For the model's image processor, such as do_image_splitting.
-    image_options: dict[str, Any] = {}
+    # The most groups to sample before training, in search of one whose rewards vary. At 0 there is no check.
+    trial_groups: Annotated[int, Field(ge=0, le=10**4)] = 16
 
 
 class GrpoConfig(PolicyConfig):

@@ -81,4 +81,19 @@ _METAWORLD = {
     "data": {"builtin": "metaworld", "environment": "runlore/MetaWorld-v0", "test_episodes": 80},
     "recipe": {"learning_rate": 2e-3, "max_steps": 6000, "per_device_train_batch_size": 32},
 }
-PRESETS = {"tiny": TINY, "metaworld": {"world-action": _METAWORLD}}
+_SCREENS = {
+    "model": {**_TINY_MODEL, "hidden_size": 64},
+    "data": {"builtin": "drawn-screens", "held_out": 1000},
+    "recipe": {
+        "warm_start_steps": 1500,
+        "warm_start_learning_rate": 2e-3,
+        "learning_rate": 1e-4,
+        "warmup_steps": 10,
+        "max_steps": 150,
+        "per_device_train_batch_size": 128,
+        "max_completion_length": 8,
+        "max_length": 256,
+        "eval_steps": 50,
+    },
+}
+PRESETS = {"tiny": TINY, "screens": {"grpo": _SCREENS}, "metaworld": {"world-action": _METAWORLD}}

@@ -72,13 +72,8 @@ def evaluate(
     return {"schema_version": 1, **first, **result}
 
 
-def _run_folder(folder: Path) -> Path:
-    """A checkpoint's settings and recording are in the folder above it."""
-    return folder.resolve().parent if folder.resolve().name.startswith("checkpoint-") else folder
-
-
 def _settings(folder: Path) -> WorldActionRun | None:
-    path = _run_folder(folder) / output.CONFIG_FILE
+    path = output.run_folder(folder) / output.CONFIG_FILE
     config = stored(path, "world-action") if path.is_file() else None
     return config if isinstance(config, WorldActionRun) else None
 
@@ -88,7 +83,7 @@ def _takes(folder: Path, own: Episodes | None, names: Sequence[str], config: Any
     data = Episodes(train=list(names), held_out=0, cameras=list(config.cameras or ())) if names else own
     if data is None:
         return None
-    if bool(sets := sources.named_sets(data, _run_folder(folder))) != bool(config.cameras):
+    if bool(sets := sources.named_sets(data, output.run_folder(folder))) != bool(config.cameras):
         raise RunloreError(f"this model takes {'a LeRobot data set' if config.cameras else '.npz episodes'}")
     if sets:
         if (fps := sets[0].fps) != config.fps:

@@ -1,0 +1,90 @@
+"""Teaches a pretrained vision-language model to click: `sft`, then `grpo`, both with LoRA.
+
+    python benchmarks/screens.py FOLDER [--model NAME] [--sft-steps N] [--grpo-steps N]
+
+It draws screens of 512 pixels in ScreenSpot's layout, and scores each stage on 400 that neither trained on.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+WORDS = ("Save", "Open", "Cancel", "Delete", "Share", "Print", "Search", "Help", "Login", "Export")
+COLOURS = {"red": "#d33", "green": "#2a4", "blue": "#36e", "yellow": "#eb1"}
+THEMES = {"web": ("#fff", "#dde", "#111"), "mobile": ("#181820", "#445", "#fff")}
+SIDE = 512
+# One tile of 512 pixels, where the default is seventeen.
+PICTURES = "--set=data.image_options={do_image_splitting: false, size: {longest_edge: 512}}"
+
+
+def screen(pick: random.Random) -> tuple[Image.Image, dict]:
+    """Three buttons and two icons, each anywhere."""
+    paper, button, ink = THEMES[platform := pick.choice(list(THEMES))]
+    picture, widgets = Image.new("RGB", (SIDE, SIDE), paper), []
+    pen = ImageDraw.Draw(picture)
+    for name in (*pick.sample(WORDS, 3), *pick.sample(list(COLOURS), 2)):
+        width, height = (130, 64) if name in WORDS else (76, 76)
+        while True:
+            x, y = pick.randrange(SIDE - width), pick.randrange(SIDE - height)
+            boxes = (widget["bbox"] for widget in widgets)
+            if not any(-width < x - left < w and -height < y - top < h for left, top, w, h in boxes):
+                break
+        if name in WORDS:
+            pen.rounded_rectangle([x, y, x + width, y + height], 10, button)
+            pen.text((x + width / 2, y + height / 2), name, ink, anchor="mm", font_size=30)
+        else:
+            pen.ellipse([x, y, x + width, y + height], COLOURS[name])
+        what, kind = (f"{name} button", "text") if name in WORDS else (f"{name} circle", "icon")
+        widgets.append({"bbox": [x, y, width, height], "instruction": f"click the {what}", "data_type": kind})
+    return picture, pick.choice(widgets) | {"data_source": platform}
+
+
+def write_screens(path: Path, count: int) -> Path:
+    pick, rows = random.Random(path.stem), []
+    (path.parent / "images").mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        picture, row = screen(pick)
+        picture.save(path.parent / "images" / (name := f"{path.stem}-{number}.png"))
+        rows.append({"img_filename": name, **row})
+    path.write_text(json.dumps(rows))
+    return path
+
+
+def runlore(*arguments: object) -> str:
+    start = time.monotonic()
+    command = [sys.executable, "-m", "runlore", *map(str, arguments)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    print(f"{time.monotonic() - start:.0f} s: runlore", *arguments, flush=True)
+    return printed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--sft-steps", type=int, default=200)
+    parser.add_argument("--grpo-steps", type=int, default=60)
+    asked = parser.parse_args()
+    test = write_screens(asked.folder / "test.json", 400)
+    stages = {
+        "sft": (asked.sft_steps, 16, 16, ["recipe.learning_rate=1e-3"]),
+        "grpo": (asked.grpo_steps, 64, 8, ["recipe.learning_rate=5e-5", "recipe.max_completion_length=56"]),
+    }
+    model = asked.model
+    for kind, (steps, batch, rows_a_step, own) in stages.items():
+        data = write_screens(asked.folder / f"{kind}.json", steps * rows_a_step + 64)
+        settings = ["model.lora.r=16", "data.held_out=64", f"recipe.max_steps={steps}", *own]
+        settings += [f"recipe.per_device_train_batch_size={batch}", f"recipe.eval_steps={steps}"]
+        out, flags = asked.folder / kind, [f"--set={setting}" for setting in settings]
+        print(runlore("train", kind, "--model", model, "--data", data, "--output-dir", out, PICTURES, *flags))
+        print(json.dumps(json.loads(runlore("evaluate", model := out, "--data", test))), flush=True)
+
+
+if __name__ == "__main__":
+    main()
