@@ -1,6 +1,6 @@
 """Teaches a pretrained vision-language model to click: `sft`, then `grpo`, both with LoRA.
 
-    python benchmarks/screens.py FOLDER [--model NAME] [--sft-steps N] [--grpo-steps N]
+    python benchmarks/screens.py FOLDER [--model NAME] [--sft-steps N] [--sft-rate R] [--grpo-steps N]
 
 It draws screens of 512 pixels in ScreenSpot's layout, and scores each stage on 400 that neither trained on.
 """
@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 
 WORDS = ("Save", "Open", "Cancel", "Delete", "Share", "Print", "Search", "Help", "Login", "Export")
@@ -68,22 +69,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--sft-steps", type=int, default=200)
-    parser.add_argument("--grpo-steps", type=int, default=60)
+    parser.add_argument("--sft-steps", type=int, default=400)
+    parser.add_argument("--sft-rate", type=float, default=5e-4)
+    parser.add_argument("--grpo-steps", type=int, default=50)
     asked = parser.parse_args()
-    test = write_screens(asked.folder / "test.json", 400)
-    stages = {
-        "sft": (asked.sft_steps, 16, 16, ["recipe.learning_rate=1e-3"]),
-        "grpo": (asked.grpo_steps, 64, 8, ["recipe.learning_rate=5e-5", "recipe.max_completion_length=56"]),
-    }
-    model = asked.model
-    for kind, (steps, batch, rows_a_step, own) in stages.items():
-        data = write_screens(asked.folder / f"{kind}.json", steps * rows_a_step + 64)
-        settings = ["model.lora.r=16", "data.held_out=64", f"recipe.max_steps={steps}", *own]
-        settings += [f"recipe.per_device_train_batch_size={batch}", f"recipe.eval_steps={steps}"]
+    test, model = write_screens(asked.folder / "test.json", 400), asked.model
+    short = "recipe.max_completion_length=56"
+    scoring = ["--data", test, "--set=recipe.per_device_train_batch_size=50"]
+    model = model if Path(model).is_dir() else snapshot_download(model, ignore_patterns="onnx/*")
+    sheet = f"--sheet={asked.folder / 'start.png'}"
+    print(json.loads(runlore("evaluate", model, *scoring, sheet, PICTURES, f"--set={short}")), flush=True)
+    sft = [f"recipe.learning_rate={asked.sft_rate}", "trainer.dataloader_num_workers=3"]
+    grpo = ["recipe.learning_rate=5e-5", "recipe.gradient_accumulation_steps=4", short]
+    for kind, steps, rows, own in (
+        ("sft", asked.sft_steps, 3200, sft),
+        ("grpo", asked.grpo_steps, 400, grpo),
+    ):
+        data = write_screens(asked.folder / f"{kind}.json", rows + 32)
+        settings = ["model.lora.r=16", "data.held_out=32", "recipe.per_device_train_batch_size=16", *own]
+        settings += [f"recipe.max_steps={steps}", f"recipe.eval_steps={steps}"]
         out, flags = asked.folder / kind, [f"--set={setting}" for setting in settings]
         print(runlore("train", kind, "--model", model, "--data", data, "--output-dir", out, PICTURES, *flags))
-        print(json.dumps(json.loads(runlore("evaluate", model := out, "--data", test))), flush=True)
+        print(json.loads(runlore("evaluate", model := out, *scoring)), flush=True)
 
 
 if __name__ == "__main__":
