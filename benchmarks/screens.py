@@ -1,8 +1,8 @@
 """Teaches a pretrained vision-language model to click: `sft`, then `grpo`, both with LoRA.
 
-    python benchmarks/screens.py FOLDER [--model NAME] [--sft-steps N] [--sft-rate R] [--grpo-steps N]
+    python benchmarks/screens.py FOLDER [--model NAME] [--small]
 
-It draws screens of 512 pixels in ScreenSpot's layout, and scores each stage on 400 that neither trained on.
+It draws screens of 512 pixels in ScreenSpot's layout, and scores each stage on some that neither trained on.
 """
 
 import argparse
@@ -21,7 +21,22 @@ COLOURS = {"red": "#d33", "green": "#2a4", "blue": "#36e", "yellow": "#eb1"}
 THEMES = {"web": ("#fff", "#dde", "#111"), "mobile": ("#181820", "#445", "#fff")}
 SIDE = 512
 # One tile of 512 pixels, where the default is seventeen.
-PICTURES = "--set=data.image_options={do_image_splitting: false, size: {longest_edge: 512}}"
+# A CPU gets one of 256, and leaves the vision tower be.
+FULL = {
+    "test_rows": 400,
+    "pictures": {"do_image_splitting": False, "size": {"longest_edge": 512}},
+    "shared": {"data.held_out": 32, "recipe.per_device_train_batch_size": 16},
+    "sft": {"recipe.max_steps": 400, "recipe.learning_rate": 5e-4, "trainer.dataloader_num_workers": 3},
+    "grpo": {"recipe.max_steps": 40, "recipe.learning_rate": 5e-5, "recipe.gradient_accumulation_steps": 4},
+}
+SMALL = {
+    "test_rows": 100,
+    "pictures": {"do_image_splitting": False, "image_seq_len": 16}
+    | {name: {"longest_edge": 256} for name in ("size", "max_image_size")},
+    "shared": {"data.held_out": 4, "model.lora.target_modules": ["o_proj", "up_proj", "down_proj", "proj"]},
+    "sft": {"recipe.max_steps": 250, "recipe.learning_rate": 1e-3, "recipe.per_device_train_batch_size": 4},
+    "grpo": {"recipe.max_steps": 20, "recipe.learning_rate": 5e-5, "recipe.per_device_train_batch_size": 8},
+}
 
 
 def screen(pick: random.Random) -> tuple[Image.Image, dict]:
@@ -57,6 +72,10 @@ def write_screens(path: Path, count: int) -> Path:
     return path
 
 
+def flags(settings: dict) -> list[str]:
+    return [f"--set={name}={json.dumps(value)}" for name, value in settings.items()]
+
+
 def runlore(*arguments: object) -> str:
     start = time.monotonic()
     command = [sys.executable, "-m", "runlore", *map(str, arguments)]
@@ -69,27 +88,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--sft-steps", type=int, default=400)
-    parser.add_argument("--sft-rate", type=float, default=5e-4)
-    parser.add_argument("--grpo-steps", type=int, default=50)
+    parser.add_argument("--small", action="store_true", help="a size for a CPU")
     asked = parser.parse_args()
-    test, model = write_screens(asked.folder / "test.json", 400), asked.model
-    short = "recipe.max_completion_length=56"
-    scoring = ["--data", test, "--set=recipe.per_device_train_batch_size=50"]
-    model = model if Path(model).is_dir() else snapshot_download(model, ignore_patterns="onnx/*")
+    size, short = SMALL if asked.small else FULL, {"recipe.max_completion_length": 56}
+    test, pictures = (
+        write_screens(asked.folder / "test.json", size["test_rows"]),
+        {"data.image_options": size["pictures"]},
+    )
+    scoring = ["--data", test, *flags({"recipe.per_device_train_batch_size": 50})]
+    model = (
+        asked.model
+        if Path(asked.model).is_dir()
+        else snapshot_download(asked.model, ignore_patterns="onnx/*")
+    )
     sheet = f"--sheet={asked.folder / 'start.png'}"
-    print(json.loads(runlore("evaluate", model, *scoring, sheet, PICTURES, f"--set={short}")), flush=True)
-    sft = [f"recipe.learning_rate={asked.sft_rate}", "trainer.dataloader_num_workers=3"]
-    grpo = ["recipe.learning_rate=5e-5", "recipe.gradient_accumulation_steps=4", short]
-    for kind, steps, rows, own in (
-        ("sft", asked.sft_steps, 3200, sft),
-        ("grpo", asked.grpo_steps, 400, grpo),
-    ):
-        data = write_screens(asked.folder / f"{kind}.json", rows + 32)
-        settings = ["model.lora.r=16", "data.held_out=32", "recipe.per_device_train_batch_size=16", *own]
-        settings += [f"recipe.max_steps={steps}", f"recipe.eval_steps={steps}"]
-        out, flags = asked.folder / kind, [f"--set={setting}" for setting in settings]
-        print(runlore("train", kind, "--model", model, "--data", data, "--output-dir", out, PICTURES, *flags))
+    print(json.loads(runlore("evaluate", model, *scoring, sheet, *flags(pictures | short))), flush=True)
+    for kind, rows, own in (("sft", 3200, {}), ("grpo", 400, short)):
+        data, out = write_screens(asked.folder / f"{kind}.json", rows), asked.folder / kind
+        settings = {"model.lora.r": 16, "recipe.eval_steps": size[kind]["recipe.max_steps"]}
+        settings |= pictures | size["shared"] | size[kind] | own
+        print(runlore("train", kind, "--model", model, "--data", data, "--output-dir", out, *flags(settings)))
         print(json.loads(runlore("evaluate", model := out, *scoring)), flush=True)
 
 

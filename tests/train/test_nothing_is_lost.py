@@ -175,7 +175,7 @@ def test_two_processes_stop_together_and_keep_one_schedule(kind, tmp_path, text,
         "pretrain": (["--data", text], SMALL),
         "sft": (["--data", chats, "--model", base_model], SMALL),
         "ppo": (["--preset", "tiny"], SMALL | preset),
-        "grpo": (["--preset", "tiny"], SMALL | preset),
+        "grpo": (["--preset", "tiny"], SMALL | preset | {"recipe.trial_groups": 0}),
         "world-action": (["--data", episodes], WORLD),
     }[kind]
     statuses, outputs = pair(*data, *flags(settings | {"recipe.effective_batch_size": 16}), signal_at="5 15")

@@ -25,7 +25,7 @@ _ROLES = {
 }  # fmt: skip
 
 
-def parse_conversation(row: dict[str, Any]) -> Conversation:
+def parse_conversation(row: dict[str, Any], _: str = "") -> Conversation:
     """Raises ValueError for a row of no known form."""
     row = {name: value for name, value in row.items() if value is not None}
     system = [{"role": "system", "content": _text(row, "system")}] if row.get("system") else []

@@ -120,9 +120,7 @@ def read(config: SftConfig, source: Source, validation: Source | None, say: Say)
         )
     if pictured:
         say(f"The pictures of {count(pictured, 'row')} are left out, since this model reads text alone.")
-    return read_corpus(
-        source, validation, lambda row, _: conversations.parse_conversation(row), data.held_out, say
-    )
+    return read_corpus(source, validation, conversations.parse_conversation, data.held_out, say)
 
 
 def processor_for(example: Any, tokenizer: Any, config: SftConfig, launch: Launch) -> Any:
