@@ -194,6 +194,17 @@ def least_squares(misfit: Callable[[Floats], Floats], start: Floats, rounds: int
     return best
 
 
+def t_quantile(normal: float, freedom: float) -> float:
+    """Student's quantile where the normal one is given, by Fisher's series. At 1 degree it is low."""
+    z = normal
+    terms = (
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+    )
+    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+
+
 def share_interval(hits: int, count: int) -> tuple[float, float]:
     """Wilson's, of 95%."""
     z, share = 1.96, hits / count

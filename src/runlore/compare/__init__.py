@@ -1,43 +1,29 @@
 """Ranks runs at a step that all have reached, and says how they differ."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from runlore.compare import scores, settings
+from runlore.compare import fairness, gate, repeats, scores, settings, suggest
+from runlore.compare.entry import Entry
 from runlore.compare.settings import Link
 from runlore.config import Config
 from runlore.diagnose import explain
 from runlore.errors import RunloreError
 from runlore.readers import folders
-from runlore.readers.many import Found
+from runlore.readers.many import Found, home_of
 from runlore.report import SCHEMA_VERSION, Report, strict_json
+from runlore.roles import role_of
+from runlore.run import Run
 from runlore.words import listing, suggestion
 
+__all__ = ["Comparison", "Entry", "Terms", "against", "compare"]
 
-@dataclass(frozen=True)
-class Entry:
-    """One run of a comparison. `value` is NaN for a run that was dead by then."""
-
-    path: str
-    label: str
-    report: Report | None
-    value: float | None = None
-    standard_error: float | None = None
-    # None where the noise cannot be told.
-    within_noise_of_best: bool | None = None
-    within_noise_of_previous: bool | None = None
-    parts_from_best_at: int | None = None
-    # Why it is not ranked.
-    why: str | None = None
-
-    @property
-    def faults(self) -> list[str]:
-        return [finding.rule for finding in self.report.faults] if self.report else []
+# What `compare` takes after the runs: the rules' settings, the metric, its direction and the step.
+Terms = tuple[Config, str | None, bool | None, int | None]
 
 
 @dataclass(frozen=True)
@@ -50,6 +36,11 @@ class Comparison:
     # The recovered settings that differ among the ranked runs.
     differing: list[str]
     links: list[Link]
+    # Of runs that differ only in their seed, best first.
+    groups: list[repeats.Group] = field(default_factory=list)
+    between_seeds: repeats.Noise | None = None
+    suggestion: suggest.Suggestion | None = None
+    regression: gate.Gate | None = None
 
     @property
     def unit(self) -> str:
@@ -82,6 +73,11 @@ class Comparison:
             "unreadable": [described(entry) for entry in self.unranked if not entry.report],
             "differing_settings": self.differing,
             "goes_with_better": [asdict(link) for link in self.links],
+            "groups": [asdict(group) for group in self.groups],
+            "spread_between_seeds": self.between_seeds and self.between_seeds.spread,
+            "suggestion": self.suggestion and asdict(self.suggestion),
+            "regression": self.regression
+            and {"found": bool(self.regression.reasons), **asdict(self.regression)},
         }
         return {key: strict_json(value) for key, value in document.items()}
 
@@ -92,13 +88,20 @@ def compare(
     metric: str | None = None,
     greater_is_better: bool | None = None,
     at_step: int | None = None,
+    explained: Mapping[Run, Report] | None = None,
 ) -> Comparison:
+    """`explained` has reports that need not be made again."""
+
+    def report_of(run: Run) -> Report:
+        return (explained or {}).get(run) or explain(run, ignore=config.ignore, options=config.options)
+
     entries = [
         Entry(
             one.path,
             label,
-            explain(one.run, ignore=config.ignore, options=config.options) if one.run else None,
+            report_of(one.run) if one.run else None,
             why=one.error,
+            seed=repeats.seed_in_name(label) if one.seed is None else one.seed,
         )
         for one, label in zip(found, _labels(found), strict=True)
     ]
@@ -111,6 +114,7 @@ def compare(
     if metric and not any(metric in report.run for report in reports.values()):
         known = {name for report in reports.values() for name in report.run.metrics}
         raise RunloreError(f"no run logs {metric!r}.{suggestion(metric, sorted(known))}")
+    asked_step = at_step
     metric, at_step, refusals = _terms(reports, metric, at_step)
     unranked = [
         replace(entry, why=refusals.get(place, entry.why))
@@ -124,10 +128,45 @@ def compare(
     ranked = _ranked(rivals, metric, higher, at_step)
     in_order = [entry.report for entry in ranked if entry.report]
     differing = settings.differing(in_order)
-    values = [_as_loss(entry.value or 0, higher) for entry in ranked]
-    return Comparison(
-        metric, higher, at_step, ranked, unranked, differing, settings.links(in_order, values, differing)
+    values = [scores.as_loss(entry.value or 0, higher) for entry in ranked]
+    links = settings.links(in_order, values, [name for name in differing if name != "seed"])
+    caveats = fairness.caveats(in_order, metric, at_step)
+    ranked = [replace(entry, caveats=own) for entry, own in zip(ranked, caveats, strict=True)]
+    ranked, groups, noise = repeats.with_groups(ranked, higher)
+    # Forecasts are of the training loss, which settles nothing about a score.
+    if {"loss", "eval_loss"}.intersection(role_of(metric) or ()):
+        fair = {entry.label: entry.report for entry in ranked if entry.report and not entry.caveats}
+        hopes = dict(zip(fair, suggest.cannot_win(list(fair.values())), strict=True))
+        ranked = [
+            replace(entry, cannot_win=None if entry.tied else hopes.get(entry.label)) for entry in ranked
+        ]
+    blown = [entry for entry in unranked if scores.blew_up(entry.report)]
+    advice = suggest.suggest([*ranked, *blown], metric, higher, asked_step)
+    return Comparison(metric, higher, at_step, ranked, unranked, differing, links, groups, noise, advice)
+
+
+def against(
+    baseline: Sequence[Found], new: Sequence[Found], tolerance: float | None, config: Config, *terms: Any
+) -> Comparison:
+    """With the gate's judgement. Several runs on one side are taken for repeats. `terms` are `compare`'s."""
+    # A folder of runs may hold the baseline too.
+    olds = {(home_of(one.path), one.run and one.run.source.position) for one in baseline}
+    new = [one for one in new if (home_of(one.path), one.run and one.run.source.position) not in olds] or new
+    if unread := [one for one in (*baseline, *new) if not one.run]:
+        raise RunloreError(f"{unread[0].path}: {unread[0].error}")
+    found = [*baseline, *new]
+    comparison = compare(found, config, *terms)
+    by_label = {entry.label: entry for entry in (*comparison.ranked, *comparison.unranked)}
+    entries = [by_label[label] for label in _labels(found)]
+    judged = gate.judge(
+        entries[: len(baseline)],
+        entries[len(baseline) :],
+        comparison.metric,
+        bool(comparison.greater_is_better),
+        comparison.at_step,
+        tolerance,
     )
+    return replace(comparison, regression=judged)
 
 
 def _terms(
@@ -172,7 +211,7 @@ def _terms(
 
 def _ranked(rivals: list[tuple[Entry, Report]], metric: str, higher: bool, step: int) -> list[Entry]:
     scored = [(scores.score(report, metric, step), entry, report) for entry, report in rivals]
-    scored.sort(key=lambda item: _as_loss(item[0].value, higher))
+    scored.sort(key=lambda item: scores.as_loss(item[0].value, higher))
     best, _, leader = scored[0]
     return [
         replace(
@@ -185,11 +224,6 @@ def _ranked(rivals: list[tuple[Entry, Report]], metric: str, higher: bool, step:
         )
         for place, (score, entry, report) in enumerate(scored)
     ]
-
-
-def _as_loss(value: float, higher: bool) -> float:
-    """The lower the better, with NaN the worst."""
-    return math.inf if math.isnan(value) else -value if higher else value
 
 
 def _labels(found: Sequence[Found]) -> list[str]:

@@ -17,6 +17,7 @@ from runlore.stats import Floats, mean, mean_error, noise, tail
 
 # A preference loss depends on beta, and accuracy does not.
 _ACCURACIES = ("eval_rewards/accuracies", "eval_accuracy", "rewards/accuracies", "accuracy")
+_BLOW_UPS = ("divergence", "reward-collapse", "kl-explosion", "uniform-output", "fp16-overflow-stall")
 _WINDOW, _BINS = 0.1, 60
 
 
@@ -29,6 +30,19 @@ class Score:
         if self.error is None or other.error is None:
             return self.value == other.value or None
         return abs(self.value - other.value) <= 2 * math.hypot(self.error, other.error)
+
+
+def as_loss(value: float, higher: bool) -> float:
+    """The lower the better, with NaN the worst."""
+    return math.inf if math.isnan(value) else -value if higher else value
+
+
+def blew_up(report: Report | None) -> bool:
+    """Its result then says only that its settings were too bold."""
+    faults = report.faults if report else []
+    return any(
+        voids_loss(fault) or (fault.rule in _BLOW_UPS and fault.severity == "error") for fault in faults
+    )
 
 
 def fitting_metric(reports: Sequence[Report]) -> str | None:

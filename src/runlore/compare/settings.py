@@ -34,6 +34,15 @@ def value_of(report: Report, name: str) -> Any:
         return None
     if setting.certainty == "estimate":
         return float(f"{setting.value:.1g}") if name == "learning_rate" else None
+    rates = report.run.signal("learning_rate")
+    if (
+        name == "warmup_steps"
+        and setting.certainty == "likely"
+        and len(rates)
+        and setting.value <= rates.steps[0]
+    ):
+        # It would have ended before the first row, where a warmup and a slightly other peak look alike.
+        return 0
     return setting.value
 
 

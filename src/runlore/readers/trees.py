@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -70,6 +70,36 @@ class Disk:
 
     def stream(self, path: str) -> IO[bytes] | None:
         return noted(Path(path).open("rb"))
+
+
+class Confined(Disk):
+    """Only what lies under these paths, wherever a link may lead."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._roots = [Path(os.path.realpath(path)) for path in paths]
+
+    def entries(self, folder: str) -> list[Entry]:
+        return [e for e in super().entries(self._allowed(folder)) if not e.is_link or self._holds(e.path)]
+
+    def stamp(self, path: str) -> Stamp:
+        return super().stamp(self._allowed(path))
+
+    def read(self, path: str) -> bytes:
+        self.stamp(path)
+        return super().read(path)
+
+    def stream(self, path: str) -> IO[bytes] | None:
+        self.stamp(path)
+        return super().stream(path)
+
+    def _holds(self, path: str) -> bool:
+        real = Path(os.path.realpath(path))
+        return any(map(real.is_relative_to, self._roots))
+
+    def _allowed(self, path: str) -> str:
+        if not self._holds(path):
+            raise PermissionError(0, "it is outside the paths that were named")
+        return path
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from runlore.compare import Comparison, Entry
+from runlore.compare.repeats import Group
 from runlore.compare.settings import Link, value_of
 from runlore.render.markdown import cell, inline
 from runlore.render.parts import value_text
@@ -18,26 +19,45 @@ _SHORT_NAMES = {
     "num_train_epochs": "epochs", "gradient_accumulation_steps": "accumulation",
 }  # fmt: skip
 MOST_SETTINGS, _WIDEST_LABEL, _ROOM_FOR_FINDINGS = 6, 36, 8
+# A comment on a pull request holds 65,536 characters.
+_MOST_LINES, _MOST_MARKDOWN_ROWS = 10, 30
 
 
 def headline(comparison: Comparison) -> str:
+    if gate := comparison.regression:
+        kinds = {
+            "metric": f"{comparison.metric} is worse",
+            "finding": "a new fault",
+            "slowdown": "it is slower",
+        }
+        found = [*dict.fromkeys(kinds[reason.kind] for reason in gate.reasons)]
+        doubt = ", but the runs are no fair match" * any(entry.caveats for entry in comparison.ranked)
+        return f"Regression: {listing(found)}{doubt}." if found else f"No regression{doubt}."
     if len(comparison.ranked) < 2:
         return "These runs cannot be compared." if comparison.unranked else "There is only one run."
-    best, ties = comparison.ranked[0], sum(bool(entry.within_noise_of_best) for entry in comparison.ranked)
-    if math.isnan(best.value or 0):
+    first = comparison.ranked[0]
+    if math.isnan(first.value or 0):
         return f"No run has a finite {comparison.metric}."
-    if ties == len(comparison.ranked) - 1:
+    if first.caveats or comparison.ranked[1].caveats:
+        return f"{first.label} is ahead, but the runs are no fair match."
+    if all(entry.tied for entry in comparison.ranked):
         return "No run is better than the rest beyond the noise."
-    if best.report and best.report.severity == "error":
-        return f"{best.label} leads at {comparison.unit} {comparison.at_step:,}, but went wrong."
-    if comparison.ranked[1].within_noise_of_best is None:
-        return f"{best.label} is ahead."
-    return f"{best.label} is best" + (f", with {count(ties, 'other')} within its noise." if ties else ".")
+    if first.report and first.report.severity == "error":
+        return f"{first.label} leads at {comparison.unit} {comparison.at_step:,}, but went wrong."
+    if not comparison.between_seeds and comparison.ranked[1].within_noise_of_best is None:
+        return f"{first.label} is ahead."
+    # Repeats count as one, by their mean.
+    tied = {entry.label: entry.value or 0 for entry in comparison.ranked if entry.tied and not entry.group}
+    tied |= {group.label: group.mean for group in comparison.groups if group.tied}
+    best = (max if comparison.greater_is_better else min)(tied, key=tied.__getitem__, default=first.label)
+    seeds = next((f" over {len(g.seeds)} seeds" for g in comparison.groups if g.label == best), "")
+    others = f", with {count(len(tied) - 1, 'other')} within its noise" * (len(tied) > 1)
+    return f"{best} is best{seeds}{others}."
 
 
 def sentences(comparison: Comparison) -> Iterator[str]:
     ranked, metric = comparison.ranked, comparison.metric
-    if len(ranked) < 2 or not metric:
+    if comparison.regression or len(ranked) < 2 or not metric:
         return
     how = "" if is_held_out(metric) else ", averaged over the last tenth of the way"
     direction = "higher" if comparison.greater_is_better else "lower"
@@ -45,14 +65,16 @@ def sentences(comparison: Comparison) -> Iterator[str]:
         f"{count(len(ranked), 'run')} ranked on {metric} ({direction} is better) at {comparison.unit} "
         f"{comparison.at_step:,}{how}."
     )
-    if any(entry.standard_error is None and math.isfinite(entry.value or 0) for entry in ranked):
+    if noise := comparison.between_seeds:
+        yield f"Another seed moves a run by about {number(noise.spread, 2)}."
+    elif any(entry.standard_error is None and entry.is_finite for entry in ranked):
         yield "There are too few values to tell each gap from noise."
     ends = {entry.label: entry.report.run[metric].span()[1] for entry in ranked if entry.report}
     shortest = min(ends, key=ends.__getitem__)
     if shortest and ends[shortest] == comparison.at_step and ends[shortest] < 0.8 * max(ends.values()):
         yield f"That is where {shortest} ends; `--at-step` ranks the others further on."
     if len(ranked) == 2 and (step := ranked[1].parts_from_best_at) is not None:
-        yield f"They part {f'near {comparison.unit} {step:,}' if step else 'from the start'}."
+        yield f"They part {_parting(comparison, step)}."
     for severity, verb in (("error", "Went wrong"), ("warning", "Needing attention")):
         faulty = [
             f"{e.label} ({listing(_names(e), 2)})"
@@ -60,13 +82,59 @@ def sentences(comparison: Comparison) -> Iterator[str]:
             if e.report and e.report.severity == severity
         ]
         yield from [f"{verb}: {listing(faulty, 4)}."] * bool(faulty)
-    if not comparison.differing:
-        yield "No recovered setting differs."
+    if not set(comparison.differing) - {"seed"}:
+        has_seeds = comparison.differing or comparison.groups
+        yield "No recovered setting differs" + " but the seed" * bool(has_seeds) + "."
         return
     yield f"They differ in {listing(comparison.differing, 8)}."
     yield from map(_link_sentence, comparison.links[:3])
     if not comparison.links and len(ranked) > 2:
         yield "No setting goes with the better results beyond chance."
+
+
+def sections(comparison: Comparison) -> list[tuple[str, list[str]]]:
+    """What stands between the opening sentences and the table: headings, each with its lines."""
+    gate, ranked, advice = comparison.regression, comparison.ranked, comparison.suggestion
+    steps = [f"Try {advice.setting}={value_text(advice.value)}. {advice.why}"] if advice and not gate else []
+    steps += [f"{entry.label} can no longer win: {entry.cannot_win}." for entry in ranked if entry.cannot_win]
+    found = [
+        ("Against the baseline", list(_gate_lines(comparison))),
+        ("No fair match", [f"{entry.label}: {caveat}." for entry in ranked for caveat in entry.caveats]),
+        ("Next", [] if gate else steps),
+        ("Repeats", list(map(_group_line, comparison.groups))),
+    ]
+    return [(heading, _at_most(lines, _MOST_LINES)) for heading, lines in found if lines]
+
+
+def _at_most(lines: list[str], most: int) -> list[str]:
+    return lines if len(lines) <= most else [*lines[: most - 1], f"And {len(lines) - most + 1:,} more."]
+
+
+def _group_line(group: Group) -> str:
+    spread = f", spread {number(group.spread, 2)}" if group.spread is not None else ""
+    seeds = listing([str(seed) for seed in sorted(group.seeds)])
+    return f"{group.label}: mean {number(group.mean, 4)}{spread} (seeds {seeds})."
+
+
+def _gate_lines(comparison: Comparison) -> Iterator[str]:
+    if not (gate := comparison.regression):
+        return
+    yield from (reason.message for reason in gate.reasons)
+    yield from gate.passed
+    if gate.parts_at is not None:
+        yield f"The runs part {_parting(comparison, gate.parts_at)}."
+    for entry in comparison.ranked:
+        if entry.report and 0.8 * (last := entry.report.progress.last_step) > (comparison.at_step or 0):
+            yield f"{entry.label} goes on to {comparison.unit} {last:,}, and that stretch is not compared."
+            break
+    changes = [
+        f"{name} from {value_text(old)} to {value_text(new)}" for name, (old, new) in gate.settings.items()
+    ]
+    yield f"Changed: {listing(changes, 12)}." if changes else "No recovered setting differs."
+
+
+def _parting(comparison: Comparison, step: int) -> str:
+    return f"near {comparison.unit} {step:,}" if step else "from the start"
 
 
 def _link_sentence(link: Link) -> str:
@@ -109,25 +177,30 @@ def _names(entry: Entry) -> list[str]:
     return [finding.rule for finding in telling(entry)]
 
 
+def is_marked_tied(comparison: Comparison, entry: Entry) -> bool:
+    return entry.tied and sum(other.tied for other in comparison.ranked) > 1
+
+
 def _table(comparison: Comparison, settings: list[str], signs: str) -> list[list[str]]:
     plus_minus, ties = signs.split()
     rows = [["#", "run", str(comparison.metric), "", "parts at", *map(setting_heading, settings), "findings"]]
     for rank, entry in enumerate(comparison.ranked, 1):
         value, error = value_and_error(entry)
         rows.append([
-            f"{ties * bool(entry.within_noise_of_previous)}{rank}", entry.label, value,
+            f"{ties * is_marked_tied(comparison, entry)}{rank}", entry.label, value,
             error and plus_minus + error, parting_text(entry),
             *(setting_text(entry, name) for name in settings), ", ".join(_names(entry)),
         ])  # fmt: skip
     return rows
 
 
-def _key(comparison: Comparison, signs: str) -> str:
+def key(comparison: Comparison, signs: str = "\u00b1 \u2248") -> str:
     plus_minus, ties = signs.split()
+    by = "the spread between seeds" if comparison.between_seeds else "that scatter"
     return (
         f"{plus_minus} is the standard error from the log's own scatter; another seed may differ by more. "
-        + f"{ties} marks a run within noise of the one above. "
-        * any(e.within_noise_of_previous for e in comparison.ranked)
+        + f"{ties} marks the runs that cannot be told from the best, by {by}. "
+        * (sum(entry.tied for entry in comparison.ranked) > 1)
         + '"parts at" is the step from which a run stays apart from the best.'
     )
 
@@ -135,8 +208,12 @@ def _key(comparison: Comparison, signs: str) -> str:
 def comparison_text(comparison: Comparison, screen: Screen) -> str:
     signs = "\u00b1 \u2248" if screen.unicode else "+- ~"
     blocks = [screen.styled(headline(comparison), "bold"), screen.wrap(" ".join(sentences(comparison)))]
+    for title, texts in sections(comparison):
+        blocks.append(
+            screen.section(title, [line for text in texts for line in screen.wrap(text, "  ", "    ")])
+        )
     if comparison.ranked:
-        blocks += [_aligned(comparison, screen, signs), screen.styled(_key(comparison, signs), "dim")]
+        blocks += [_aligned(comparison, screen, signs), screen.styled(key(comparison, signs), "dim")]
     for title, readable in (("Not compared", True), ("Unreadable", False)):
         entries = [entry for entry in comparison.unranked if bool(entry.report) == readable]
         lines = [line for entry in entries for line in screen.wrap(_reason(entry), "  ", "    ")]
@@ -182,14 +259,16 @@ def _shortened(text: str) -> str:
 def comparison_markdown(comparison: Comparison) -> str:
     signs = "\u00b1 \u2248"
     blocks = [f"**{inline(headline(comparison))}** {inline(' '.join(sentences(comparison)))}".rstrip()]
+    for title, texts in sections(comparison):
+        blocks += [f"**{title}**", "\n".join(f"- {inline(shorten(text, 600))}" for text in texts)]
     if comparison.ranked:
         head, *rows = _table(comparison, comparison.differing[:MOST_SETTINGS], signs)
+        # Beside a gate the worst runs matter as much as the best.
+        is_cut = bool(comparison.regression) and len(rows) > _MOST_MARKDOWN_ROWS
+        half = _MOST_MARKDOWN_ROWS // 2
+        rows = [*rows[:half], ["", f"{len(rows) - 2 * half:,} more"], *rows[-half:]] if is_cut else rows
         lines = [f"| {' | '.join(cell(shorten(text, 200)) for text in row)} |" for row in (head, *rows)]
-        blocks += [
-            "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]),
-            inline(_key(comparison, signs)),
-        ]
-    left_out = [
-        f"- {'Not compared' if e.report else 'Unreadable'}, {inline(_reason(e))}" for e in comparison.unranked
-    ]
-    return "\n\n".join([*blocks, *["\n".join(left_out)] * bool(left_out)])
+        blocks += ["\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]), inline(key(comparison))]
+    left_out = [f"{'Not compared' if e.report else 'Unreadable'}, {_reason(e)}" for e in comparison.unranked]
+    left_out = _at_most(left_out, _MOST_LINES) if comparison.regression else left_out
+    return "\n\n".join(filter(None, [*blocks, "\n".join(f"- {inline(line)}" for line in left_out)]))

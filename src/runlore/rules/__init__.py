@@ -6,14 +6,14 @@ from importlib import import_module
 from runlore.errors import RunloreError
 from runlore.recover import Facts
 from runlore.report import Finding, NotChecked
-from runlore.rules._base import ANY_OUTCOME, BROKE, EVERY_OBJECTIVE, WORSE, Rule, Unchecked
+from runlore.rules._base import ANY_OUTCOME, BROKE, EVERY_OBJECTIVE, STUCK, WORSE, Rule, Unchecked
 from runlore.rules._fold import fold
 from runlore.rules._guarded import with_live_findings
 from runlore.words import suggestion
 
 __all__ = [
-    "ANY_OUTCOME", "BROKE", "EVERY_OBJECTIVE", "NAN_RULE", "RULES", "WORSE", "Rule", "check", "rule_named",
-    "voids_loss",
+    "ANY_OUTCOME", "BROKE", "EVERY_OBJECTIVE", "NAN_RULE", "RULES", "STUCK", "WORSE", "Rule", "check",
+    "rule_named", "voids_loss",
 ]  # fmt: skip
 
 # Where two findings could each explain the other, the one listed first leads.

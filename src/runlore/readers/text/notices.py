@@ -7,6 +7,7 @@ import numpy as np
 
 from runlore.engines import PLAIN, Engine, engine_named
 from runlore.readers.guard_record import from_console
+from runlore.readers.seeds import seed_in
 from runlore.readers.text.bars import Bars
 from runlore.readers.text.crashes import FATAL, TRACEBACK, crash_in
 from runlore.readers.text.harmless import harmless_in, loss_scales
@@ -81,7 +82,7 @@ def annotated(runs: list[tuple[Run, list[Stretch]]], prose: Prose) -> list[Run]:
             crash = crash_in(aftermath := _aftermath(prose, stretch))
             deaths.append((crash.rule if crash else "", stretch.reach))
         texts = [prose.text(stretch.start, stretch.end) for stretch in stretches]
-        engine = engine_named(run.source.engine)
+        engine, seed = engine_named(run.source.engine), seed_in(texts[0]) if len(runs) == 1 else None
         ending = prose.text(int(stretch.rows[-3:][0]), stretch.end) if len(stretch.rows) else aftermath
         ends = "|".join(filter(None, [PLAIN.ends, engine.ends]))
         ending = ending.partition(crash.line[:30])[0] if crash and crash.line else ending
@@ -94,6 +95,7 @@ def annotated(runs: list[tuple[Run, list[Stretch]]], prose: Prose) -> list[Run]:
                     -50:
                 ],
                 crash=crash and _counted(crash, deaths),
+                given={**run.given, **({} if seed is None else {"seed": Given(seed, "the log")})},
                 harmless=harmless_in(texts[-1], crash),
                 loss_scales=loss_scales(texts[-1]),
                 interventions=tuple(item for text in texts for item in from_console(text)),
