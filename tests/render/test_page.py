@@ -1,16 +1,13 @@
 """The report page, driven in real Chromium."""
 
 import math
-import os
-import shutil
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import yaml
 from click.testing import CliRunner
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from runlore.cli import main
 from runlore.compare import compare
@@ -20,68 +17,9 @@ from runlore.render.page import page as page_of
 from runlore.series import Series
 
 from logs import after, descent, grpo_state, grpo_sweep, load, make_state, noisy, save
+from pages import BLOWN, chart, drag, ranges
 
-NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 HOSTILE = "<img src=x onerror=alert(1)><a href='http://127.0.0.1:9'>%{x}$&amp;"
-BLOWN = make_state(
-    epochs=2,
-    metrics={"loss": noisy(after(300, 9.0, descent))},
-    evaluations={"eval_loss": after(300, 9.5, descent)},
-)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)):
-        pytest.fail(
-            "These tests need Chromium: install it (Debian: apt-get install chromium), or set "
-            "CHROMIUM to its path."
-        )
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-component-update"])
-
-
-@pytest.fixture
-def opened(browser, tmp_path):
-    """Opens the page of some paths. Any error, dialog or request fails the test."""
-
-    @contextmanager
-    def open_page(*paths, **options):
-        output, troubles = tmp_path / "page.html", []
-        result = CliRunner().invoke(
-            main, ["report", *map(str, paths), "-o", str(output)], catch_exceptions=False
-        )
-        assert result.exit_code == 0, result.output
-        with browser.new_context(**{"viewport": {"width": 1200, "height": 2000}} | options) as context:
-            page = context.new_page()
-            page.on(
-                "console",
-                lambda message: (
-                    troubles.append(message.text) if message.type in ("error", "warning") else None
-                ),
-            )
-            page.on("pageerror", lambda error: troubles.append(error))
-            page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
-            page.on(
-                "request",
-                lambda request: troubles.append(request.url) if request.url != output.as_uri() else None,
-            )
-            page.goto(output.as_uri())
-            page.wait_for_selector("#chart-0 .main-svg")
-            yield page
-        assert not troubles
-
-    return open_page
-
-
-def chart(page, path, place=0):
-    return page.eval_on_selector(f"#chart-{place}", f"chart => chart.{path}")
-
-
-def ranges(page):
-    return page.eval_on_selector_all(
-        ".js-plotly-plot", "charts => charts.map(chart => chart.layout.xaxis.range)"
-    )
 
 
 def test_a_click_on_a_finding_zooms_every_chart(opened, tmp_path):
@@ -100,11 +38,7 @@ def test_a_click_on_a_finding_zooms_every_chart(opened, tmp_path):
 
 def test_a_drag_and_the_keyboard_zoom_too(opened, tmp_path):
     with opened(save(tmp_path / "run", BLOWN)) as page:
-        box = page.locator("#chart-0").bounding_box()
-        page.mouse.move(box["x"] + 300, box["y"] + 150)
-        page.mouse.down()
-        page.mouse.move(box["x"] + 600, box["y"] + 150, steps=5)
-        page.mouse.up()
+        drag(page)
         expect(page.locator("#reset")).to_be_enabled()
         dragged = ranges(page)
         assert dragged[0][0] > 50 and dragged.count(dragged[0]) == len(dragged)

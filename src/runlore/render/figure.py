@@ -13,7 +13,7 @@ from runlore.render.panels import OTHER, Line, Panel, evidence_panel, horizon, m
 from runlore.report import Report
 from runlore.series import Series
 from runlore.stats import bin_starts, true_spans
-from runlore.words import number, printable, shorten
+from runlore.words import listing, number, printable, shorten
 
 Json = dict[str, Any]
 
@@ -50,7 +50,7 @@ def charts(panels: Sequence[Panel], reports: Sequence[Report], run_names: Sequen
     share = _BINS_IN_ALL // max(1, sum(len(panel.lines) for panel in panels))
     bins = min(max(share, _FEWEST_BINS), _MOST_BINS)
     findings = [
-        (run, finding, evidence_panel(finding, panels))
+        (run, finding, evidence_panel(report, finding, panels))
         for run, report in enumerate(reports)
         for finding in report.findings
     ]
@@ -65,11 +65,16 @@ def charts(panels: Sequence[Panel], reports: Sequence[Report], run_names: Sequen
         # An effect's shade over its cause's would only muddy it.
         causes = {(run, finding.rule) for run, finding in shown}
         shown = [(run, finding) for run, finding in shown if (run, finding.caused_by) not in causes]
-        chart: Json = {"traces": [], "shapes": [], "annotations": [], "limits": _limits(panel)}
+        chart: Json = {"traces": [], "shapes": [], "annotations": [], "gaps": [], "limits": _limits(panel)}
         for line in panel.lines:
             onsets = [span[0] for run, finding in shown if run == line.run for span in finding.spans[:2]][:4]
             name = run_names[line.run] if run_names else line.name
-            chart["traces"] += _traces(line, label(name), bins, onsets, chart["limits"], alone=not run_names)
+            # Among several runs each has its own, so that hiding one frees the axis.
+            limits = chart["limits"] and (
+                list(curves.limits([line.series])) if run_names else chart["limits"]
+            )
+            traces = _traces(line, label(name), bins, onsets, limits, alone=not run_names)
+            chart["traces"] += [trace | {"meta": trace["meta"] | {"limits": limits}} for trace in traces]
             _add_gaps(chart, line, label(name) if len(panel.lines) > 1 else None)
         for run, finding in shown:
             spans = finding.spans[:_MOST_SHADES]
@@ -124,7 +129,8 @@ def _traces(
     if line.style != "curve" or len(series.finite) < 30:
         return [drawn | {"meta": {"role": "plain", "run": line.run}}]
     # One outlier would lift the smoothed curve for as long as it is in the window.
-    calm = Series(series.finite.steps, np.clip(series.finite.values, *_loosened(limits)))
+    low, high = _loosened(limits)
+    calm = series[(series.values >= low) & (series.values <= high) & np.isfinite(series.values)]
     smooth = {"role": "smooth", "run": line.run, "noisy": curves.is_noisy(series)}
     return [drawn, base | {"meta": smooth} | _points(curves.averaged(calm, bins))]
 
@@ -151,9 +157,9 @@ def _band(first: float, last: float, fill: str, role: str, run: int) -> Json:
     }
 
 
-def _note(step: float, text: str, run: int = 0, **changes: Any) -> Json:
+def _note(step: float, text: str, **changes: Any) -> Json:
     place = {"x": step, "y": 1, "yref": "y domain", "yanchor": "bottom"}
-    return {"text": text, **place, "showarrow": False, "font": {"size": 11}, "name": f"note {run}"} | changes
+    return {"text": text, **place, "showarrow": False, "font": {"size": 11}, "name": "note 0"} | changes
 
 
 def _add_gaps(chart: Json, line: Line, name: str | None) -> None:
@@ -170,16 +176,17 @@ def _add_gaps(chart: Json, line: Line, name: str | None) -> None:
             _band(start, end, "rgba(128,128,128,0.28)", "gap", line.run) | {"y0": 0.9 if name else 0}
         )
         if not place:
-            text = "NaN" if np.isnan(series.values[first]) else "inf"
-            chart["annotations"].append(
-                _note(
-                    (start + end) / 2,
-                    f"{name} is {text}" if name else text,
-                    line.run,
-                    y=0.95 if name else 0.5,
-                    yanchor="middle",
-                )
-            )
+            word = "NaN" if np.isnan(series.values[first]) else "inf"
+            chart["gaps"].append({"run": line.run, "name": name, "word": word, "step": (start + end) / 2})
+
+
+def _gap_notes(gaps: list[Json]) -> list[Json]:
+    """One for all, so that none is set over another. The page does the same for the runs that it shows."""
+    if not gaps:
+        return []
+    names = [gap["name"] for gap in gaps if gap["name"]]
+    text = f"{listing(names, 2)}: " * bool(names) + " or ".join(dict.fromkeys(gap["word"] for gap in gaps))
+    return [_note(gaps[0]["step"], text, y=0.95 if names else 0.5, yanchor="middle")]
 
 
 def _add_marks(chart: Json, marked: list[tuple[str, int]], end: int, labelled: bool) -> None:
@@ -246,7 +253,7 @@ def figure(report: Report, metrics: Sequence[str] = ()) -> Any:
             whole.add_trace(trace, row, 1)
         axes = {"xref": f"x{row if row > 1 else ''}", "yref": f"y{row if row > 1 else ''} domain"}
         shapes += [shape | axes for shape in chart["shapes"]]
-        annotations += [note | axes for note in chart["annotations"]]
+        annotations += [note | axes for note in chart["annotations"] + _gap_notes(chart["gaps"])]
         low, high = chart["limits"] or (0, 0)
         span = [low - 0.06 * (high - low), high + 0.06 * (high - low)] if high > low else None
         whole.update_yaxes(title_text=titles[row - 1], range=span, exponentformat="e", row=row, col=1)

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
 from runlore.errors import RunloreError
 from runlore.recover.objective import REINFORCEMENT, reward_components
 from runlore.report import Finding, Report
-from runlore.roles import is_held_out, usual_key
-from runlore.rules import RULES
+from runlore.roles import Role, is_held_out, usual_key
+from runlore.rules import RULES, STUCK
 from runlore.series import Series
+from runlore.stats import spread_indices
 from runlore.words import suggestion
 
 Style = Literal["curve", "points", "plain", "planned", "stacked"]
@@ -45,6 +46,9 @@ _ORDER = (
 _PAIRS = {"rewards/chosen": "rewards/rejected", "logps/chosen": "logps/rejected"}
 _NOT_DRAWN = ("epoch", "elapsed_time", "remaining_time")
 _MOST_PANELS, _MOST_STACKED, _MOST_EPOCH_ENDS = 48, 8, 24
+_LONGEST_ZOOM, _MOST_EVIDENCE_PANELS = 0.35, 6
+# Without spans, these are about how the run ended.
+_AT_THE_END = ("overfitting", "run-ended-early")
 _MARKED_EVENTS = {
     "resume": "resume", "skipped-step": "skipped", "guard-skip": "skipped", "guard-rollback": "rollback",
     "guard-stop": "stopped", "crash": "crash",
@@ -86,6 +90,8 @@ def panels_of(report: Report, metrics: Sequence[str] = ()) -> list[Panel]:
         keys = [
             name for name, series in run.metrics.items() if any(series is part for part in parts.values())
         ]
+        # A component that pays nothing has no height in a stack, so it gets a chart of its own too.
+        keys = [name for name in keys if run[name].values.any()]
         panels.append(Panel("reward, by component", "Reward", list(_stack(report, parts)), keys))
         drawn.update(keys)
     for name in sorted(
@@ -105,6 +111,9 @@ def panels_of(report: Report, metrics: Sequence[str] = ()) -> list[Panel]:
             name not in ("learning_rate", "grad_norm")
             and not report.severity
             and (run[name].values == run[name].values[0]).all()
+        )
+        is_flat |= (
+            bool(panels) and not run[name].values.any() and any(run[name] is part for part in parts.values())
         )
         lines += _schedule(report) if name == "learning_rate" else []
         panels.append(
@@ -129,6 +138,10 @@ def overlaid(reports: Sequence[Report], metric: str | None) -> list[Panel]:
         "entropy",
     )
     names = dict.fromkeys([metric, *(report.main_metric for report in reports), *telling])
+    evidence = (name for r in reports for f in (*r.faults, *r.notes) for name in evidence_metrics(r, f)[:1])
+    names |= dict.fromkeys(
+        [name for name in dict.fromkeys(evidence) if name not in names][:_MOST_EVIDENCE_PANELS]
+    )
     panels = [
         Panel(
             name,
@@ -194,8 +207,9 @@ def marks(report: Report) -> list[tuple[str, int]]:
     """What happened at single steps: a word for it, and the step."""
     run = report.run
     found = [(_MARKED_EVENTS[e.kind], e.step) for e in report.events if e.kind in _MARKED_EVENTS]
-    if best := run.state.best_checkpoint_step or (report.salvage and report.salvage.checkpoint):
-        found.append(("best checkpoint" if run.state.best_checkpoint_step else "checkpoint to keep", best))
+    # Where the text says what to keep, that is the one, or none is.
+    if best := report.salvage.checkpoint if report.salvage else run.state.best_checkpoint_step:
+        found.append(("checkpoint to keep" if report.salvage else "best checkpoint", best))
     epoch = run["epoch"].finite
     ends = np.flatnonzero(np.floor(epoch.values[1:] + 1e-9) > np.floor(epoch.values[:-1] + 1e-9))
     for row in ends.tolist() if report.progress.epochs and len(ends) <= _MOST_EPOCH_ENDS else ():
@@ -205,11 +219,61 @@ def marks(report: Report) -> list[tuple[str, int]]:
     return found[:200]
 
 
-def evidence_panel(finding: Finding, panels: Sequence[Panel]) -> int:
+def evidence_metrics(report: Report, finding: Finding) -> list[str]:
+    """The logged metrics that show a finding, the most telling first."""
+    run, names = report.run, [finding.evidence.get("metric")]
+    for part in finding.evidence.get("components", ()):
+        names += [f"rewards/{part}/mean", f"rewards/{part}"]
+    for need in (name for either in RULES[finding.rule].needs for name in either.split("|")):
+        names += [usual_key(need), *(signal.name for signal in run.roles.get(cast(Role, need), ()))]
+    return [name for name in names if isinstance(name, str) and name in run]
+
+
+def evidence_panel(report: Report, finding: Finding, panels: Sequence[Panel]) -> int:
     """The place of the chart that shows a finding best."""
-    needs = [usual_key(name) for need in RULES[finding.rule].needs for name in need.split("|")]
-    for name in (finding.evidence.get("metric"), *needs):
-        for place, panel in enumerate(panels):
-            if name in panel.metrics:
-                return place
-    return 0
+    names = evidence_metrics(report, finding)
+    return next((place for name in names for place, panel in enumerate(panels) if name in panel.metrics), 0)
+
+
+def evidence_steps(report: Report, finding: Finding) -> tuple[float, float]:
+    """Where a finding begins, with some of what led up to it. All steps, if all of them are its evidence."""
+    end, names = report.progress.last_step, evidence_metrics(report, finding)
+    interval = report.run[names[0] if names else report.main_metric or "loss"].interval
+    first: float
+    last: float
+    if finding.spans:
+        first, last = finding.spans[0][0], finding.spans[-1][1]
+    elif (best := finding.evidence.get("best_step")) is not None:
+        first, last = best, end
+    else:
+        first, last = (0.7 * end if finding.rule in _AT_THE_END else 0), end
+    longest = max(_LONGEST_ZOOM * end, 3 * interval)
+    # That nothing changed shows only over the whole stretch.
+    is_lasting = RULES[finding.rule].shows == STUCK or not (finding.spans or first)
+    if last - first > longest and not is_lasting:
+        last = min(finding.spans[0][1] if finding.spans else end, first + longest)
+    margin = max(0.15 * (last - first), min(10 * interval, max(0.1 * end, interval)), 1)
+    return max(0, first - margin), min(last + margin, end + 1)
+
+
+def epoch_knots(report: Report) -> list[tuple[float, float]]:
+    """Steps and their epochs, both rising, to draw straight lines between. Empty where epochs are unknown.
+
+    A resume with another batch size resets the counter, and then its later count is the one that stands.
+    """
+    last, epochs, logged = report.progress.last_step, report.progress.epochs, report.run["epoch"].finite
+    if not (epochs and epochs > 1e-9 and last):
+        setting = report.recipe.get("steps_per_epoch")
+        return [(0, 0), (float(setting.value), 1)] if setting and setting.value else []
+    stands = logged.values <= np.minimum.accumulate(logged.values[::-1])[::-1]
+    knots = [(0.0, 0.0)]
+    for row in np.flatnonzero(stands)[spread_indices(int(stands.sum()), 24)]:
+        step, epoch = float(logged.steps[row]), float(logged.values[row])
+        # Within the rounding of two decimals, one straight line says as much.
+        if (
+            knots[-1][0] < step < last
+            and knots[-1][1] < epoch < epochs
+            and abs(epoch - epochs * step / last) > 0.01
+        ):
+            knots.append((step, epoch))
+    return [*knots, (last, epochs)]

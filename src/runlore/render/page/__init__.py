@@ -4,6 +4,8 @@ import base64
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from itertools import groupby
 from pathlib import PurePath
@@ -13,61 +15,123 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from runlore.compare import Comparison
+from runlore.compare import Comparison, Entry
 from runlore.compare.settings import value_of
 from runlore.readers.folders import STATE_NAMES
+from runlore.readers.many import home_of
 from runlore.render import figure, parts, ranking
 from runlore.render.notebook import as_html
-from runlore.render.panels import OTHER, Panel, evidence_panel, overlaid, panels_of
+from runlore.render.panels import OTHER, epoch_knots, evidence_panel, evidence_steps, overlaid, panels_of
 from runlore.render.recipe import recipe_python, recipe_yaml
-from runlore.report import Finding, Report
+from runlore.report import Report
 from runlore.words import encodable, printable
+
+_SCRIPTS = ("charts.js", "page.js")
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    content: str
+    data: str
+    is_live: bool
+
+    @property
+    def news(self) -> str:
+        """All that a live page replaces."""
+        return self.content + self.data
+
+    @property
+    def version(self) -> str:
+        return hashlib.sha256(self.news.encode()).hexdigest()[:16]
+
+    def whole(self) -> str:
+        scripts = [get_plotlyjs(), *map(_asset, _SCRIPTS), *[_asset("live.js")] * self.is_live]
+        digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
+        return _template("document.html").render(
+            page=self,
+            content=Markup(self.content),
+            data=Markup(self.data),
+            scripts=list(map(Markup, scripts)),
+            digests=" ".join(f"'sha256-{digest}'" for digest in digests),
+            style=Markup(_asset("page.css")),
+        )
 
 
 def page(comparison: Comparison) -> str:
+    return _page(comparison, (), is_live=False).whole()
+
+
+def live_page(comparison: Comparison, order: Sequence[str]) -> Page:
+    """`order` has the runs' keys in the order that gives them their colours."""
+    return _page(comparison, order, is_live=True)
+
+
+def waiting_page(why: str) -> Page:
+    text = _template("waiting.html").render(title="Waiting", why=why, groups=[], several=False)
+    return Page("Waiting", encodable(text), _as_script({"charts": [], "runs": []}), is_live=True)
+
+
+def key_of(entry: Entry) -> str:
+    """The same while a run grows, and tells nothing of where it lies."""
+    place = (home_of(entry.path), entry.report.run.source.position[0] if entry.report else 0)
+    return hashlib.sha256(ascii(place).encode()).hexdigest()[:12]
+
+
+def _page(comparison: Comparison, order: Sequence[str], *, is_live: bool) -> Page:
     entries = [*comparison.ranked, *comparison.unranked]
-    shown = [entry for entry in entries if entry.report]
-    reports = [entry.report for entry in shown if entry.report]
-    several = len(entries) > 1
+    rows, places = [entry for entry in entries if entry.report], {key: at for at, key in enumerate(order)}
+    drawn = sorted(rows, key=lambda entry: places.get(key_of(entry), 0))
+    reports, several = [entry.report for entry in drawn if entry.report], len(entries) > 1
     panels = overlaid(reports, comparison.metric) if several else panels_of(reports[0])
+    ranks = {entry.label: rank for rank, entry in enumerate(rows)}
+    runs = [
+        {
+            "key": key_of(entry),
+            "name": figure.label(entry.label),
+            "rank": ranks[entry.label],
+            "epochs": epoch_knots(report),
+            "end": report.progress.last_step,
+        }
+        for entry, report in zip(drawn, reports, strict=True)
+    ]
+    has_epochs = reports[0].run.unit != "epoch" and all(run["epochs"] for run in runs)
     data = {
-        "charts": figure.charts(panels, reports, [entry.label for entry in shown] if several else ()),
-        "runs": [
-            {
-                "stepsPerEpoch": _steps_per_epoch(report),
-                "end": report.progress.last_step,
-            }
-            for report in reports
-        ],
+        "charts": figure.charts(panels, reports, [entry.label for entry in drawn] if several else ()),
+        "runs": runs,
         "unit": reports[0].run.unit,
         "several": several,
         "dark": figure.COLOURS,
     }
-    scripts = [get_plotlyjs(), _asset("page.js")]
+    title = f"{len(entries)} runs" if several else _title(reports[0])
+    run_of = {entry.label: place for place, entry in enumerate(drawn)}
     text = _template("sweep.html" if several else "run.html").render(
         comparison=comparison,
-        shown=shown,
+        shown=[(run_of[entry.label], key_of(entry), entry) for entry in rows],
         several=several,
         report=reports[0],
-        title=f"{len(entries)} runs" if several else _title(reports[0]),
+        title=title,
         groups=[(group, list(own)) for group, own in groupby(enumerate(panels), lambda item: item[1].group)],
-        has_epochs=all(map(_steps_per_epoch, reports)),
-        target=lambda report, finding: _target(report, finding, panels),
-        # With no "<" in it, nothing can close the script that holds it.
-        data=Markup(json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")),
-        scripts=list(map(Markup, scripts)),
-        digests=" ".join(
-            f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts
+        has_epochs=has_epochs,
+        target=lambda report, finding: (
+            evidence_panel(report, finding, panels),
+            *evidence_steps(report, finding),
         ),
-        style=Markup(_asset("page.css")),
     )
-    return encodable(text)
+    return Page(encodable(title), encodable(text), _as_script(data), is_live)
+
+
+def _as_script(data: dict[str, Any]) -> str:
+    """With no "<" in it, nothing can close the script that holds it."""
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return f'<script class="part" id="data" type="application/json">{text}</script>'
 
 
 def _asset(name: str) -> str:
     return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
+@cache
 def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
@@ -95,24 +159,3 @@ def _title(report: Report) -> str:
     source = report.run.source
     names = [part for part in PurePath(source.path).parts if part not in (*STATE_NAMES, "/")]
     return source.name or ("standard input" if source.path == "-" else "/".join(names[-2:]) or STATE_NAMES[0])
-
-
-def _steps_per_epoch(report: Report) -> float | None:
-    if "steps_per_epoch" in report.recipe:
-        return float(report.recipe["steps_per_epoch"].value)
-    epochs = report.progress.epochs
-    return report.progress.last_step / epochs if epochs and epochs > 1e-9 else None
-
-
-def _target(report: Report, finding: Finding, panels: Sequence[Panel]) -> dict[str, Any]:
-    """Where a click on a finding goes: its chart, and its steps with some of what led up to them."""
-    end = report.progress.last_step
-    first, last = (finding.spans[0][0], finding.spans[-1][1]) if finding.spans else (0, end)
-    margin = max(
-        0.15 * (last - first), min(10 * report.run[report.main_metric or "loss"].interval, 0.1 * end), 1
-    )
-    return {
-        "chart": evidence_panel(finding, panels),
-        "from": max(0, first - margin),
-        "to": min(last + margin, end + 1),
-    }
