@@ -2,19 +2,22 @@
 
 import atexit
 import gc
+import json
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from runlore.cli.compare import compare, report
+from runlore.cli.compare import compare, report, serve
 from runlore.cli.completion import completion
 from runlore.cli.explain import demo, explain
 from runlore.cli.export import export
+from runlore.cli.mcp import mcp
 from runlore.cli.models import act, evaluate
 from runlore.cli.next import next_step
 from runlore.cli.recipe import recipe
@@ -29,19 +32,32 @@ from runlore.words import printable, suggestion
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
+_WANTS_JSON = "runlore.json"
+
 
 class _BadInput(click.ClickException):
     exit_code = 2
+
+
+class _InJson(click.ClickException):
+    """The same error, for a program that asked for JSON."""
+
+    exit_code = 2
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        click.echo(json.dumps({"schema_version": 1, "error": self.message}), file, err=True)
 
 
 class _Commands(click.Group):
     """Makes `explain` the default command, and turns bad input into one line and exit status 2."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_WANTS_JSON] = "--format=json" in args or ("--format", "json") in pairwise(args)
         if args and args[0] not in (*self.commands, "-h", "--help", "--version"):
             is_word = args[0].isalpha() and not ctx.resilient_parsing and not Path(args[0][:200]).exists()
             if misspelt := is_word and suggestion(args[0], self.commands):
-                raise _BadInput(f"{args[0]}: no such file or command.{misspelt}")
+                kind = _InJson if ctx.meta[_WANTS_JSON] else _BadInput
+                raise kind(f"{args[0]}: no such file or command.{misspelt}")
             args = ["explain", *args]
         return super().parse_args(ctx, args)
 
@@ -59,8 +75,11 @@ class _Commands(click.Group):
             return super().make_context(*arguments, **named)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _exit_statuses():
-            return super().invoke(ctx)
+        try:
+            with _exit_statuses():
+                return super().invoke(ctx)
+        except click.ClickException as error:
+            raise (_InJson(error.format_message()) if ctx.meta.get(_WANTS_JSON) else error) from None
 
 
 @contextmanager
@@ -87,6 +106,7 @@ def _exit_statuses() -> Iterator[None]:
         next_step,
         recipe,
         report,
+        serve,
         compare,
         watch,
         scan,
@@ -94,6 +114,7 @@ def _exit_statuses() -> Iterator[None]:
         train,
         evaluate,
         act,
+        mcp,
         rules,
         demo,
         completion,

@@ -22,6 +22,7 @@ _folder = click.argument(
 @click.command(short_help="Score a saved model on held-out data.")
 @_folder
 @click.option("--data", multiple=True, metavar="PATH", help="Score on this, not on what the run held out.")
+@click.option("--format", type=click.Choice(["json"]), expose_value=False, help="Give errors as JSON too.")
 @click.option("--rows", type=click.IntRange(min=1), help="The most rows to score.")
 @click.option(
     "--config",
