@@ -1,17 +1,22 @@
 """Scores compare's suggestion and its gate on generated runs whose truth is known.
 
 python benchmarks/sweeps.py [--sweeps N] [--pairs N] [--seed N]
+
+With `--real FOLDER` it trains sweeps of the tiny pre-training preset instead, and then what they suggest.
 """
 
 import argparse
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 
 import runlore
 from runlore.compare import against, compare
 from runlore.config import Config
-from runlore.readers.many import Found
+from runlore.readers.many import Found, load_many
 
 STEPS = np.arange(5, 401, 5)
 # The share by which the last loss is higher, by the logarithm of the rate over the best one.
@@ -76,12 +81,40 @@ def regressions(rng, count: int, excess: float, seed_noise: float) -> int:
     return found
 
 
+def trained(folder: Path, rate: float) -> str:
+    if not (out := folder / f"lr{rate:g}").exists():
+        command = [
+            "train",
+            "pretrain",
+            "--preset=tiny",
+            f"--set=recipe.learning_rate={rate}",
+            "--output-dir",
+            out,
+        ]
+        subprocess.run([sys.executable, "-m", "runlore", *command], capture_output=True, check=True)
+    return str(out)
+
+
+def follow_suggestion(folder: Path, rates: tuple[float, ...]) -> None:
+    paths = [trained(folder, rate) for rate in rates]
+    advice = compare(load_many(paths), Config()).suggestion
+    print(advice)
+    if advice:
+        for entry in compare(load_many([*paths, trained(folder, advice.value)]), Config()).ranked:
+            print(f"  {entry.label}: {entry.value:.3f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sweeps", type=int, default=100)
     parser.add_argument("--pairs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--real", type=Path, metavar="FOLDER")
     asked = parser.parse_args()
+    if asked.real:
+        for rates in ((1e-4, 3e-4, 1e-3), (1e-4, 1e-3, 1e-2, 1e-1)):
+            follow_suggestion(asked.real, rates)
+        return
     rng = np.random.default_rng(asked.seed)
     for title, is_outside in (
         ("Within a factor of 1.5", False),

@@ -172,8 +172,8 @@ def test_the_gate_says_where_runs_part_and_what_changed(tmp_path):
     new = save(
         tmp_path / "new", run(rate=3e-4, seed=1, loss=lambda s: descent(s) * (1 + max(s - 200, 0) / 2000))
     )
-    text = compare(new, "--baseline", old, form="markdown").replace("\\", "")
-    assert text.startswith("**Regression: loss is worse.**") and "learning_rate from 0.0001 to 0.0003" in text
+    text = compare(new, "--baseline", old, form="markdown")
+    assert text.startswith("**Regression: loss is worse.**") and "`learning_rate` from 1e-4 to 3e-4" in text
     assert 190 < compare(new, "--baseline", old)["regression"]["parts_at"] < 290
     assert not compare(new, "--baseline", old, "--tolerance", 0.2)["regression"]["found"]
 

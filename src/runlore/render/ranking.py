@@ -88,7 +88,7 @@ def sentences(comparison: Comparison) -> Iterator[str]:
         return
     yield f"They differ in {listing(comparison.differing, 8)}."
     yield from map(_link_sentence, comparison.links[:3])
-    if not comparison.links and len(ranked) > 2:
+    if not (comparison.links or comparison.suggestion) and len(ranked) > 2:
         yield "No setting goes with the better results beyond chance."
 
 
