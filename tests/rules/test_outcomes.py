@@ -334,3 +334,30 @@ def test_a_loss_that_only_finds_how_common_each_class_is():
 def test_a_fall_to_a_useless_level_is_not_health():
     report = explain(make_state(evaluations={"eval_wer": lambda step: 1 - step / 5000}, eval_every=40))
     assert report.outcome == "unclear" and "eval_wer is 0.92 at best" in report.verdict
+
+
+def in_rows(every, **columns):
+    """A finished run of a recent release, with these values in its rows."""
+    metrics = {name: (lambda step, own=own: own[step // every - 1]) for name, own in columns.items()}
+    return make_state(every * len(columns["loss"]), every=every, metrics=metrics, best_global_step=None)
+
+
+@pytest.mark.parametrize(("accuracy", "expected"), [(0.1, {"loss-spike"}), (0.5, set())])
+def test_a_pretrained_model_that_is_wrecked_in_its_first_steps_is_not_healthy(accuracy, expected):
+    later = np.linspace(1, 0, 10)
+    state = in_rows(
+        5, loss=[3.0, 16.0, *(0.9 + 2 * later**2)], mean_token_accuracy=[0.55, accuracy, *(0.8 - later / 4)]
+    )
+    assert alarms(explain(state)) == expected
+
+
+@pytest.mark.parametrize(("last", "expected"), [(1.83, {"not-learning"}), (1.6, set())])
+def test_a_few_rows_in_a_narrow_band_did_not_learn(last, expected):
+    assert alarms(explain(in_rows(20, loss=[1.8, 1.85, 1.795, 1.845, 1.79, last]))) == expected
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1, set()), (8, {"loss-scaled-by-accumulation"})])
+def test_one_last_evaluation_lies_below_a_loss_that_still_falls(scale, expected):
+    state = in_rows(10, loss=(scale * 3 * 0.62 ** np.arange(9)).tolist())
+    state["log_history"].append({"step": 90, "epoch": 1.0, "eval_loss": 0.045})
+    assert alarms(explain(state)) == expected

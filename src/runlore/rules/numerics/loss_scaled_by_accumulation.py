@@ -81,7 +81,9 @@ def _ratios(loss: Series, held_out: Series) -> Floats:
         row = int(loss.steps.searchsorted(step, side="right"))
         # A row lags a falling loss, so the lower side is the fair one, and the first row is no side at all.
         sides = [loss.values[max(1, row - 5) : row], loss.values[max(1, row) : row + 5]]
-        if value > 0 and (levels := [mean(side) for side in sides if len(side)]):
+        # One evaluation at the end has only rows before it, and nothing to confirm it.
+        level = np.min if len(evaluated) == 1 and not len(sides[1]) else mean
+        if value > 0 and (levels := [level(side) for side in sides if len(side)]):
             ratios.append(min(levels) / value)
     return np.array(ratios)
 

@@ -13,9 +13,13 @@ from runlore.rules._base import (
     require_rows,
     rule,
 )
+from runlore.rules._settings import usual_rates
 from runlore.rules._spans import step_before
 from runlore.stats import median
 from runlore.words import number
+
+# The loss of one among 270,000 tokens, more than usual vocabularies hold.
+_BLIND_GUESS = 12.5
 
 
 @rule(
@@ -32,7 +36,8 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     Signature: A row lies `min_score` robust deviations and `min_ratio` times above the median of the rows
     before it. It is a warning if the loss doubled and took 5 rows (or two rows and 100 steps) to come back,
     if it leaps to ten times its start more than once, or if it doubles more than once and once reaches five
-    times its start. Otherwise it is a note.
+    times its start; or if in the first rows a pretrained model's loss doubles to above a blind guess and its
+    token accuracy halves. Otherwise it is a note.
     Causes:
     - A learning rate near the limit of stability. If so, the loss takes several rows to come back.
     - Bad batches, such as rows with corrupt targets. If so, each spike is over within two rows.
@@ -44,6 +49,8 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     if loss.values.min() <= 0:
         raise Unchecked("the loss takes negative values")
     every = spikes(loss.values, min_ratio, min_score)
+    if not every:
+        yield from _wrecked_at_start(facts)
     gross = [spike for spike in every if spike.is_gross]
     grave = [
         s
@@ -84,6 +91,28 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
         recovered=worst.recovered,
         spikes=len(shown),
     )
+
+
+def _wrecked_at_start(facts: Facts) -> Findings:
+    """The first rows have no level to stand out from. What the model knew is lost, though it learns anew."""
+    loss = facts.loss
+    accuracy, row = facts.run.signal("token_accuracy").finite.at(loss.steps), int(loss.values[:10].argmax())
+    start, peak = loss.values[0], loss.values[row]
+    if facts.from_start and peak > max(2 * start, _BLIND_GUESS) and accuracy[0] > max(0.2, 2 * accuracy[row]):
+        usual = usual_rates(facts)[2]
+        yield found(
+            "warning",
+            f"The loss jumps from {number(start)} to {number(peak)} by {facts.at(loss.steps[row])}, which is "
+            f"worse than a blind guess, and token accuracy falls from {number(accuracy[0], 2)} to "
+            f"{number(accuracy[row], 2)}.",
+            Scale("learning_rate", usual / max(facts.peak_rate or 0, 2 * usual)),
+            spans=[loss.span(1, row)],
+            level=start,
+            peak=peak,
+            step=int(loss.steps[row]),
+            recovered=bool(loss.values[-1] < start),
+            spikes=1,
+        )
 
 
 def _lasts(facts: Facts, spike: Spike) -> bool:

@@ -32,7 +32,8 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     """The loss never fell, or stalled before the model had learned anything.
 
     Signature: The loss gains less than `min_fall`, from its very first rows too, and its noise could not hide
-    three times that; or it stays that close to ln K for up to 12 classes, or a classifier settles there; or a
+    three times that, or all its rows lie within twice that;
+    or it stays that close to ln K for up to 12 classes, or a classifier settles there; or a
     language model ends its plan within a sixth of the loss of a blind guess, or stalls where word frequencies
     alone put it. In lines from mid-run, it is that of a guess or does not move at all. It is a note in the
     first quarter of the plan, and where a held-out signal improves.
@@ -58,7 +59,19 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     done = min(1, progress.last_step / (progress.planned_steps or 1))
     is_spent = progress.planned_steps and done > 0.8
     guess = is_spent and loss.values[0] > late > 5 / 6 * loss.values[0] and blind_guess(loss.values[0], 0.02)
-    is_flat = trend.is_flat(min_fall) and -min_fall * done < trend.change < 0.2 and not trend.was_better
+    # Few rows prove little of their noise, but their range bounds any gain.
+    is_narrow = (
+        is_spent
+        and len(loss) > 4
+        and loss.steps[0] <= progress.last_step / 5
+        and np.ptp(loss.values) < 2 * min_fall * abs(early)
+        and loss.values[-1] > (1 - min_fall) * loss.values[0]
+    )
+    is_flat = (
+        (trend.is_flat(min_fall) or is_narrow)
+        and -min_fall * done < trend.change < 0.2
+        and not trend.was_better
+    )
     # A guess among K classes loses ln K, so a few rows at that level are enough.
     chance = math.log(max(2, round(math.exp(min(late, 2.5)))))
     stall = _stall(facts)
