@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--real", type=Path, metavar="FOLDER")
     asked = parser.parse_args()
     if asked.real:
-        for rates in ((1e-4, 3e-4, 1e-3), (1e-4, 1e-3, 1e-2, 1e-1)):
+        for rates in ((1e-4, 3e-4, 1e-3), (1e-4, 1e-3, 1e-2, 1e-1), (5e-3, 1e-2, 1e-1), (3e-4, 1e-3, 5e-3)):
             follow_suggestion(asked.real, rates)
         return
     rng = np.random.default_rng(asked.seed)

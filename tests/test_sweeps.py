@@ -129,6 +129,10 @@ def test_a_run_that_blew_up_is_a_bound_and_no_point_of_the_fit(tmp_path, until):
     assert 1e-4 < advice["value"] < 3e-4 and not advice["at_edge"] and "blew up" in advice["why"]
 
 
+def test_results_that_hardly_bend_are_followed_only_a_short_way(tmp_path):
+    assert compare(sweep(tmp_path, (1e-4, 3e-4, 1e-3), 0.1))["suggestion"]["value"] == 3e-3
+
+
 def test_with_too_little_to_go_on_nothing_is_suggested(tmp_path):
     assert compare(sweep(tmp_path / "two", (1e-5, 1e-4), 1e-3))["suggestion"] is None
     for place, rate in enumerate((1e-5, 3e-5, 1e-4, 3e-4)):

@@ -14,8 +14,8 @@ from runlore.stats import Floats, mean, median, tail
 from runlore.words import number
 
 _SWEPT = ("learning_rate", "beta", "kl_coef", "weight_decay", "warmup_steps")
-# How far to go past the edge: where the results do not yet bend, and at least and at most where they do.
-_STRIDE, _SHORTEST_STRIDE, _LONGEST_STRIDE = 3, 1.15, 5
+# How far to go past the edge. Results can improve in a straight line right up to a cliff, so never far.
+_SHORTEST_STRIDE, _LONGEST_STRIDE = 1.15, 3
 # A value this near to another is much the same.
 _NEAR = 1.3
 
@@ -118,7 +118,7 @@ def _placed(
         value = float(np.clip(foot or own, tried[best - 1], tried[best + 1]))
         return min(max(value, math.sqrt(own * below)), math.sqrt(own * above)), False, fitted
     # How many times further out the foot lies.
-    reach = (foot / own) ** side if foot else _STRIDE
+    reach = (foot / own) ** side if foot else _LONGEST_STRIDE
     if 0 < (bound := above if side > 0 else below) < math.inf:
         halfway = math.sqrt(bound / own) ** side
         why = f"The best tried is {number(own)}, and the run at {number(bound)} blew up."
