@@ -186,7 +186,7 @@ def test_repeats_let_the_gate_see_a_smaller_loss(tmp_path):
     for side, level in (("old", 1), ("new", 1.035)):
         for seed in range(3):
             save(tmp_path / side / f"seed{seed}", run(level, seed=seed))
-    assert "spread between seeds" in compare(tmp_path / "new", "--baseline", tmp_path / "old", form="text")
+    assert "4% worse, beyond" in compare(tmp_path / "new", "--baseline", tmp_path / "old", form="text")
     assert compare(tmp_path / "new", "--baseline", tmp_path / "old")["regression"]["found"]
 
 
@@ -208,3 +208,87 @@ def test_with_format_json_any_error_is_json(words):
         "",
         ["schema_version", "error"],
     )
+
+
+def gate(tmp_path, old, new, *flags, status):
+    for side, states in (("old", old), ("new", new)):
+        for seed, state in enumerate(states):
+            save(tmp_path / side / f"seed{seed}", state)
+    arguments = (tmp_path / "new", "--baseline", tmp_path / "old", "--fail-on", "regression", *flags)
+    return compare(*arguments, form="text", status=status)
+
+
+def test_a_run_that_was_killed_does_not_pass_the_gate(tmp_path):
+    assert "is unfinished" in gate(tmp_path / "a", [run()], [run(until=60)], status=2)
+    gate(tmp_path / "b", [run()], [run(until=60)], "--at-step", 60, status=0)
+    assert "cannot be a baseline" in gate(
+        tmp_path / "c", [run(loss=after(300, math.nan, descent))], [run()], status=2
+    )
+
+
+def test_new_runs_that_scatter_do_not_excuse_themselves(tmp_path):
+    gate(tmp_path, [run(1, seed=1), run(1.005, seed=2)], [run(1.15, seed=3), run(1.5, seed=4)], status=1)
+
+
+@pytest.mark.parametrize(("accuracy", "status"), [(0.7, 1), (0.88, 0)])
+def test_the_gate_sees_a_score_fall_while_the_loss_holds(tmp_path, accuracy, status):
+    old, new = (
+        run(evaluations={"eval_loss": descent, "eval_accuracy": lambda s, top=top: top - 8 / s})
+        for top in (0.9, accuracy)
+    )
+    assert ("eval_accuracy is worse" in gate(tmp_path, [old], [new], status=status)) == bool(status)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("hparams.yaml", "seed: {seed}\nlr: {rate}\n"), ("args.json", '{{"lr": {rate}}}'), (None, "")],
+)
+def test_a_rate_that_the_log_lacks_is_read_beside_it(tmp_path, file, text):
+    for seed, rate in enumerate((1e-5, 1e-4, 3e-4, 1e-3)):
+        state = run(1 + 0.06 * math.log(rate / 2e-4) ** 2, seed=seed, metrics={"learning_rate": None})
+        folder = save(tmp_path / (str(seed) if file else f"lr{rate:g}"), state)
+        if file:
+            (folder / file).write_text(text.format(seed=seed, rate=rate))
+    comparison = compare(tmp_path)
+    assert not comparison["groups"] and 1.7e-4 < comparison["suggestion"]["value"] < 2.3e-4
+
+
+def test_runs_that_differ_in_a_setting_that_no_log_shows_are_no_repeats(tmp_path):
+    for seed in range(4):
+        settings = f"seed: {seed}\nport: {2900 + seed}\nmodel:\n  dropout: 0.{seed // 2}\n"
+        (save(tmp_path / str(seed), run(1 + seed // 2, seed=seed)) / "config.yaml").write_text(settings)
+    comparison = compare(tmp_path)
+    assert [sorted(group["seeds"]) for group in comparison["groups"]] == [[0, 1], [2, 3]]
+    assert comparison["differing_settings"] == ["dropout"]
+
+
+def test_a_run_that_died_or_has_just_begun_does_not_set_the_terms(tmp_path):
+    for seed, name in enumerate("abc"):
+        save(tmp_path / name, run(seed=seed, evaluations={"eval_loss": descent}))
+    dying = after(70, math.nan, descent)
+    save(tmp_path / "died", run(loss=dying, evaluations={"eval_loss": dying}, until=80))
+    save(tmp_path / "begun", run(until=30))
+    comparison = compare(tmp_path)
+    assert (comparison["metric"], comparison["at_step"]) == ("eval_loss", 400)
+    assert (comparison["runs"][-1]["label"], comparison["not_compared"][0]["label"]) == ("died", "begun")
+
+
+def test_a_smaller_batch_that_ends_better_is_named_and_followed(tmp_path):
+    for total, level, best in ((100, 1.1, 5e-4), (400, 1.0, 5e-5)):
+        for rate in (1e-5, 1e-4, 1e-3):
+            own = level + 0.06 * math.log(rate / best) ** 2
+            metrics = {
+                "loss": noisy(lambda s, own=own, total=total: own * descent(400 * s / total)),
+                "learning_rate": lambda s, rate=rate, total=total: cosine(s, total, rate),
+            }
+            save(tmp_path / f"{total}-{rate:g}", make_state(total, metrics=metrics))
+    assert compare(tmp_path, form="text").startswith("400-0.0001 ends best, though 100-0.001 leads")
+    assert 4e-5 < compare(tmp_path)["suggestion"]["value"] < 6e-5
+
+
+def test_the_bend_of_a_few_evaluations_is_not_noise(tmp_path):
+    for name, level in (("a", 1), ("b", 1.06)):
+        save(
+            tmp_path / name, run(evaluations={"eval_loss": lambda s, x=level: x * descent(s)}, eval_every=80)
+        )
+    assert by_label(compare(tmp_path), "tied") == {"a": True, "b": False}

@@ -6,11 +6,12 @@ from dataclasses import asdict
 from functools import wraps
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
+from pydantic import Field
 
 from runlore import compare as ranking
 from runlore import diagnose
@@ -76,17 +77,23 @@ def server_for(config: Config) -> MCPServer[Any]:
         baseline: str | None = None,
         metric: str | None = None,
         best: Literal["min", "max"] | None = None,
+        at_step: Annotated[int, Field(ge=1)] | None = None,
+        tolerance: Annotated[float, Field(ge=0, lt=1)] | None = None,
     ) -> Any:
         """Rank runs, say which gaps are real, and suggest what to run next.
 
         Each path is a run or a folder of runs. With `baseline`, say whether they are a regression from it.
-        `best` is which way `metric` is better, where its name does not say.
+        `best` is which way `metric` is better, where its name does not say. `at_step` ranks at that step, and
+        `tolerance` is the share by which a run may be worse than `baseline`.
         """
         if not paths:
             raise RunloreError("paths: name at least one run or folder")
-        found, terms = load_many(list(map(_checked, paths))), (config, metric, best and best == "max")
+        found, terms = (
+            load_many(list(map(_checked, paths))),
+            (config, metric, best and best == "max", at_step),
+        )
         comparison = (
-            ranking.against(load_many([_checked(baseline)]), found, None, *terms)
+            ranking.against(load_many([_checked(baseline)]), found, tolerance, *terms)
             if baseline
             else ranking.compare(found, *terms)
         )

@@ -95,15 +95,18 @@ def compare(
     def report_of(run: Run) -> Report:
         return (explained or {}).get(run) or explain(run, ignore=config.ignore, options=config.options)
 
+    labels = _labels(found)
+    stated = [settings.rate_in_name(label) | one.numbers for one, label in zip(found, labels, strict=True)]
+    judged = settings.with_stated([report_of(one.run) if one.run else None for one in found], stated)
     entries = [
         Entry(
             one.path,
             label,
-            report_of(one.run) if one.run else None,
+            report,
             why=one.error,
             seed=repeats.seed_in_name(label) if one.seed is None else one.seed,
         )
-        for one, label in zip(found, _labels(found), strict=True)
+        for one, label, report in zip(found, labels, judged, strict=True)
     ]
     reports = {place: entry.report for place, entry in enumerate(entries) if entry.report}
     if not reports:
@@ -130,8 +133,10 @@ def compare(
     differing = settings.differing(in_order)
     values = [scores.as_loss(entry.value or 0, higher) for entry in ranked]
     links = settings.links(in_order, values, [name for name in differing if name != "seed"])
-    caveats = fairness.caveats(in_order, metric, at_step)
-    ranked = [replace(entry, caveats=own) for entry, own in zip(ranked, caveats, strict=True)]
+    # In the order given, so that a baseline sets the norm.
+    caveats = fairness.caveats([report for _, report in rivals], metric, at_step)
+    by_label = {entry.label: own for (entry, _), own in zip(rivals, caveats, strict=True)}
+    ranked = [replace(entry, caveats=by_label[entry.label]) for entry in ranked]
     ranked, groups, noise = repeats.with_groups(ranked, higher)
     # Forecasts are of the training loss, which settles nothing about a score.
     if {"loss", "eval_loss"}.intersection(role_of(metric) or ()):
@@ -146,26 +151,29 @@ def compare(
 
 
 def against(
-    baseline: Sequence[Found], new: Sequence[Found], tolerance: float | None, config: Config, *terms: Any
+    baseline: Sequence[Found],
+    new: Sequence[Found],
+    tolerance: float | None,
+    config: Config,
+    metric: str | None = None,
+    greater_is_better: bool | None = None,
+    at_step: int | None = None,
 ) -> Comparison:
-    """With the gate's judgement. Several runs on one side are taken for repeats. `terms` are `compare`'s."""
+    """With the gate's judgement. Several runs on one side are taken for repeats."""
     # A folder of runs may hold the baseline too.
     olds = {(home_of(one.path), one.run and one.run.source.position) for one in baseline}
     new = [one for one in new if (home_of(one.path), one.run and one.run.source.position) not in olds] or new
     if unread := [one for one in (*baseline, *new) if not one.run]:
         raise RunloreError(f"{unread[0].path}: {unread[0].error}")
     found = [*baseline, *new]
-    comparison = compare(found, config, *terms)
+    comparison = compare(found, config, metric, greater_is_better, at_step)
     by_label = {entry.label: entry for entry in (*comparison.ranked, *comparison.unranked)}
     entries = [by_label[label] for label in _labels(found)]
-    judged = gate.judge(
-        entries[: len(baseline)],
-        entries[len(baseline) :],
-        comparison.metric,
-        bool(comparison.greater_is_better),
-        comparison.at_step,
-        tolerance,
+    measure = gate.Measure(
+        comparison.metric, bool(comparison.greater_is_better), comparison.at_step, tolerance
     )
+    sides = entries[: len(baseline)], entries[len(baseline) :]
+    judged = gate.judge(*sides, measure, is_metric_asked=bool(metric), is_step_asked=bool(at_step))
     return replace(comparison, regression=judged)
 
 
@@ -204,7 +212,11 @@ def _terms(
     }
     if not left():
         return metric, None, refusals
-    step = at_step or scores.common_step([report.run[metric] for report in left().values()], metric)
+    # Among several, one that blew up and stopped is simply last.
+    sound = [report for report in left().values() if not scores.blew_up(report)]
+    step = at_step or scores.common_step(
+        [r.run[metric] for r in (sound if len(sound) > 1 else left().values())], metric
+    )
     refusals |= {p: f"its {metric} begins after {unit} {step:,}" for p in left() if spans[p][0] > step}
     return metric, step, refusals
 
@@ -218,6 +230,7 @@ def _ranked(rivals: list[tuple[Entry, Report]], metric: str, higher: bool, step:
             entry,
             value=score.value,
             standard_error=score.error,
+            final_value=scores.final_value(report, metric),
             within_noise_of_best=score.ties(best) if place else None,
             within_noise_of_previous=score.ties(scored[place - 1][0]) if place else None,
             parts_from_best_at=scores.parting_step(leader, report, metric, step) if place else None,

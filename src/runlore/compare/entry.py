@@ -30,6 +30,8 @@ class Entry:
     caveats: tuple[str, ...] = ()
     # Why it can no longer win, where its forecast says so.
     cannot_win: str | None = None
+    # At its own end, if it is over.
+    final_value: float | None = None
 
     @property
     def faults(self) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from runlore.compare.entry import Entry
 from runlore.report import Report
 from runlore.roles import is_held_out
 from runlore.stats import median
@@ -15,6 +16,7 @@ Span = tuple[float, float]
 # The Trainer rounds an evaluation's time to four decimals and its speed to three.
 _TIME_ROUNDING, _SPEED_ROUNDING = 5e-5, 5e-4
 _SAME_AMOUNT = 0.05
+_OTHER_DATA = "it was scored on other data"
 
 
 def caveats(reports: Sequence[Report], metric: str, step: int) -> list[tuple[str, ...]]:
@@ -22,7 +24,7 @@ def caveats(reports: Sequence[Report], metric: str, step: int) -> list[tuple[str
     found: list[list[str]] = [[] for _ in reports]
     if is_held_out(metric):
         for place, own, usual in _odd(reports, lambda report: _held_out_rows(report, metric)):
-            found[place].append(f"it was scored on other data: {own} rows, not {usual}")
+            found[place].append(f"{_OTHER_DATA}: {own} rows, not {usual}")
     measures: dict[str, Callable[[Report], Span | None]] = {
         "examples": lambda report: _about(step * _batch(report)),
         "tokens": lambda report: _at(
@@ -42,6 +44,13 @@ def caveats(reports: Sequence[Report], metric: str, step: int) -> list[tuple[str
                 how = "trains on a set of another size" if is_other_set else "had seen another amount of data"
                 found[place].append(f"it {how}: {own} {unit} by then, not {usual}")
     return list(map(tuple, found))
+
+
+def by_ends(entries: Sequence[Entry], higher: bool) -> list[Entry]:
+    """The finished runs, best first, each at its own end. That is fair to a smaller batch."""
+    over = [entry for entry in entries if entry.final_value is not None and math.isfinite(entry.final_value)]
+    alike = [entry for entry in over if not any(text.startswith(_OTHER_DATA) for text in entry.caveats)]
+    return sorted(alike, key=lambda entry: entry.final_value or 0, reverse=higher)
 
 
 def _odd(reports: Sequence[Report], measure: Callable[[Report], Span | None]) -> list[tuple[int, str, str]]:

@@ -47,6 +47,9 @@ def blew_up(report: Report | None) -> bool:
 
 def fitting_metric(reports: Sequence[Report]) -> str | None:
     """The most telling one that all log, or else the one that most do."""
+    # A run that has only just begun, or died at once, has no say.
+    usual = float(np.median([report.run.last_step for report in reports]))
+    reports = [r for r in reports if len(reports) < 3 or r.run.last_step >= usual / 4]
     objective = reports[0].objective
     roles: tuple[Role, ...] = ("reward",) if objective in REINFORCEMENT else ("eval_loss", "loss")
     names = tuple(report.run.signal(role).name for role in roles for report in reports)
@@ -80,16 +83,43 @@ def score(report: Report, metric: str, step: int) -> Score:
     series = report.run[metric]
     so_far = series.between(0, step)
     died = any(voids_loss(f) and f.spans and f.spans[0][0] <= step <= f.spans[-1][1] for f in report.findings)
-    if (died and not is_held_out(metric)) or not np.isfinite(so_far.values[-1]):
+    if (
+        (died and not is_held_out(metric))
+        or died_by(report, metric, step)
+        or not np.isfinite(so_far.values[-1])
+    ):
         return Score(math.nan)
     values = so_far.finite.values
     if is_held_out(metric):
         value = float(np.interp(step, series.finite.steps, series.finite.values))
-        return Score(value, noise(tail(values, 0.5, 5)) if len(values) >= 5 else None)
+        return Score(value, _scatter(so_far.finite) if len(values) >= 5 else None)
     window = so_far.finite.between((1 - _WINDOW) * step + 1).values
     window = window if len(window) else values[-1:]
     error = mean_error(tail(values, 0.3, 6), len(window)) if len(values) >= 6 else None
     return Score(mean(window), error)
+
+
+def _scatter(evaluations: Series) -> float:
+    """Among few evaluations the curve's bend passes for noise, so they are also set against a fit."""
+    plain, last = noise(tail(evaluations.values, 0.5, 5)), evaluations.between(1)[-10:]
+    if len(last) < 5:
+        return plain
+    places = np.log(last.steps / last.steps[-1])
+    misfit = last.values - np.polyval(np.polyfit(places, last.values, 2), places)
+    # So few values can fit well by luck.
+    fitted = max(1.5 * math.sqrt(misfit @ misfit / (len(last) - 3)), 0.003 * abs(float(last.values[-1])))
+    return min(plain, fitted)
+
+
+def final_value(report: Report, metric: str) -> float | None:
+    """Of a run that is over."""
+    is_over = report.progress.status in ("finished", "stopped-early")
+    return score(report, metric, report.run[metric].span()[1]).value if is_over else None
+
+
+def died_by(report: Report, metric: str, step: float) -> bool:
+    """Whether it blew up, and its log ends before this step."""
+    return blew_up(report) and report.run[metric].span()[1] < step
 
 
 def parting_step(leader: Report, other: Report, metric: str, step: int) -> int | None:

@@ -1,17 +1,19 @@
 """Which recovered settings differ among runs, and which of them go with the better results."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from runlore.report import Report
+from runlore.report import Report, Setting
 from runlore.stats import Floats
 
 # These follow from other settings, or do not touch the result.
 _DERIVED = ("steps_per_epoch", "logging_steps", "eval_steps", "save_total_limit", "save_strategy")
+_STATED = "stated beside the log"
 _SHUFFLES, _CHANCE = 4000, 0.05
 
 
@@ -26,6 +28,42 @@ class Link:
     trend: str | None
     # The share of shuffled rankings that show a link as strong.
     p_value: float
+
+
+def with_stated(
+    reports: Sequence[Report | None], stated: Sequence[Mapping[str, float]]
+) -> list[Report | None]:
+    """Adds the settings that differ among the runs' files or names, where their logs do not show them."""
+    shown = {
+        name
+        for report in reports
+        if report
+        for name, setting in report.recipe.items()
+        if setting.why != _STATED
+    }
+    # The runs' own words for these may be other than the recipe's.
+    topics = {
+        word
+        for word in ("batch", "warmup", "epoch")
+        if any(word in n for n in differing([*filter(None, reports)]))
+    }
+    names = [
+        name
+        for name in dict.fromkeys(name for own in stated for name in own)
+        if name not in shown
+        and not any(word in name for word in topics)
+        and len({own[name] for own in stated if name in own}) > 1
+    ]
+    added = ({name: Setting(own[name], "given", _STATED) for name in names if name in own} for own in stated)
+    return [
+        replace(report, recipe={**report.recipe, **own}) if report and own else report
+        for report, own in zip(reports, added, strict=True)
+    ]
+
+
+def rate_in_name(label: str) -> dict[str, float]:
+    found = re.search(r"(?i)(?<![a-z])(?:lr|learning[-_]rate)[-_= ]?(\d(?:\.\d+)?e-\d\d?|0\.\d+)", label)
+    return {"learning_rate": float(found[1])} if found else {}
 
 
 def value_of(report: Report, name: str) -> Any:
@@ -50,7 +88,9 @@ def differing(reports: Sequence[Report]) -> list[str]:
     names = dict.fromkeys(name for report in reports for name in report.recipe if name not in _DERIVED)
     if all(value_of(report, "schedule_steps") in (None, report.progress.planned_steps) for report in reports):
         names.pop("schedule_steps", None)
-    return [name for name in names if len(_groups(reports, name)) > 1]
+    differ = [name for name in names if len(_groups(reports, name)) > 1]
+    # Another batch brings another number of steps with it, so it is named first.
+    return sorted(differ, key=lambda name: (name != "learning_rate", name != "effective_batch_size"))
 
 
 def links(reports: Sequence[Report], losses: Sequence[float], names: Sequence[str]) -> list[Link]:

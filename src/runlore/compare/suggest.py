@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runlore.compare import repeats, scores, settings
+from runlore.compare import fairness, repeats, scores, settings
 from runlore.compare.entry import Entry
 from runlore.report import Report
 from runlore.stats import Floats, mean, median, tail
@@ -30,10 +30,18 @@ class Suggestion:
 
 def suggest(entries: Sequence[Entry], metric: str, higher: bool, step: int | None) -> Suggestion | None:
     """`entries` are the ranked runs, best first, and then any that blew up before they could be ranked."""
-    fair = [entry for entry in entries if entry.report and not entry.caveats]
+    # In a grid over batches, the runs that count are those alike to the one that ends best.
+    ender = next(iter(fairness.by_ends(entries, higher) if not step else ()), None)
+    usual = ender.caveats if ender else ()
+    fair = [entry for entry in entries if entry.report and (entry.caveats == usual or entry.why)]
     sound = [entry for entry in fair if entry.is_finite and not scores.blew_up(entry.report)]
     if not sound:
         return None
+    # Early steps favour a high rate, so runs that have not got far stay out where the rest are enough.
+    reach = median(np.array([entry.report.run.last_step for entry in sound if entry.report]))
+    short = [e for e in sound if e.report and e.report.run.last_step < reach / 2 and e.final_value is None]
+    if not step and len(sound) - len(short) >= 3:
+        fair, sound = ([entry for entry in runs if entry not in short] for runs in (fair, sound))
     varied = [name for name in settings.differing([e.report for e in fair if e.report]) if name != "seed"]
     for name in (name for name in _SWEPT if name in varied):
         others = [other for other in varied if other != name]
@@ -87,7 +95,7 @@ def _along(
     value, at_edge, why = _placed(tried, best, lowest, below, above)
     value = max(1, round(value)) if name == "warmup_steps" else float(f"{value:.2g}")
     if np.abs(np.log(tried / value)).min() < math.log(1.1) and not at_edge:
-        why += " That is about what was tried, so expect little gain."
+        why += " That is about what was tried, so vary something else."
     return Suggestion(name, value, at_edge, why)
 
 

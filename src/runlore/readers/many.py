@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +11,8 @@ from runlore.errors import RunloreError
 from runlore.readers import folders, locate, read_path
 from runlore.readers.folders import RunFolder, Search
 from runlore.readers.merge import is_same_run
-from runlore.readers.seeds import seed_of
 from runlore.readers.sources import read_run_folder
+from runlore.readers.stated import numbers_of, seed_of
 from runlore.readers.trees import Disk, Refusal, Tree, cause_of, name_of, parent_of
 from runlore.run import Run
 
@@ -23,6 +23,8 @@ class Found:
     run: Run | None = None
     error: str | None = None
     seed: int | None = None
+    # Settings that files in its folder state.
+    numbers: dict[str, float] = field(default_factory=dict)
 
 
 # By path: the stamps of a run's files, and what was read from them.
@@ -86,7 +88,7 @@ def _tried(
     except (RunloreError, Refusal, OSError) as error:
         # A log that was sound a moment ago may be half written.
         return known if stamps and known else [Found(path, error=cause_of(error))]
-    found = [Found(path, run, seed=seed_of(tree, path, run)) for run in runs]
+    found = [Found(path, run, seed=seed_of(tree, path, run), numbers=numbers_of(tree, path)) for run in runs]
     if memory is not None:
         memory[path] = stamps, found
     return found

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 
 from runlore.compare import Comparison, Entry
+from runlore.compare.fairness import by_ends
+from runlore.compare.gate import Reason
 from runlore.compare.repeats import Group
 from runlore.compare.settings import Link, value_of
 from runlore.render.markdown import cell, inline
@@ -25,12 +27,7 @@ _MOST_LINES, _MOST_MARKDOWN_ROWS = 10, 30
 
 def headline(comparison: Comparison) -> str:
     if gate := comparison.regression:
-        kinds = {
-            "metric": f"{comparison.metric} is worse",
-            "finding": "a new fault",
-            "slowdown": "it is slower",
-        }
-        found = [*dict.fromkeys(kinds[reason.kind] for reason in gate.reasons)]
+        found = [*dict.fromkeys(map(_in_brief, gate.reasons))]
         doubt = ", but the runs are no fair match" * any(entry.caveats for entry in comparison.ranked)
         return f"Regression: {listing(found)}{doubt}." if found else f"No regression{doubt}."
     if len(comparison.ranked) < 2:
@@ -38,6 +35,9 @@ def headline(comparison: Comparison) -> str:
     first = comparison.ranked[0]
     if math.isnan(first.value or 0):
         return f"No run has a finite {comparison.metric}."
+    if ender := _other_best_at_end(comparison):
+        at = f"{comparison.unit} {comparison.at_step:,}"
+        return f"{ender.label} ends best, though {first.label} leads at {at}."
     if first.caveats or comparison.ranked[1].caveats:
         return f"{first.label} is ahead, but the runs are no fair match."
     if all(entry.tied for entry in comparison.ranked):
@@ -53,6 +53,27 @@ def headline(comparison: Comparison) -> str:
     seeds = next((f" over {len(g.seeds)} seeds" for g in comparison.groups if g.label == best), "")
     others = f", with {count(len(tied) - 1, 'other')} within its noise" * (len(tied) > 1)
     return f"{best} is best{seeds}{others}."
+
+
+def _in_brief(reason: Reason) -> str:
+    others = {"finding": "a new fault", "slowdown": "it is slower"}
+    return others.get(reason.kind) or f"{reason.message.partition(' is ')[0]} is worse"
+
+
+def _by_ends(comparison: Comparison) -> list[Entry]:
+    """The runs that are over, best first, if any went on past the step of the ranking."""
+    over = by_ends(comparison.ranked, bool(comparison.greater_is_better))
+    goes_on = any(e.report and 0.8 * e.report.run.last_step > (comparison.at_step or 0) for e in over)
+    return over if goes_on and len(over) > 1 else []
+
+
+def _other_best_at_end(comparison: Comparison) -> Entry | None:
+    """A finished run that clearly ends better than the leader does."""
+    first, ends = comparison.ranked[0], _by_ends(comparison)
+    if not ends or first.final_value is None or (first.group and first.group == ends[0].group):
+        return None
+    noise = comparison.between_seeds.spread if comparison.between_seeds else first.standard_error or 0
+    return None if abs(first.final_value - (ends[0].final_value or 0)) <= 3 * noise else ends[0]
 
 
 def sentences(comparison: Comparison) -> Iterator[str]:
@@ -72,7 +93,11 @@ def sentences(comparison: Comparison) -> Iterator[str]:
     ends = {entry.label: entry.report.run[metric].span()[1] for entry in ranked if entry.report}
     shortest = min(ends, key=ends.__getitem__)
     if shortest and ends[shortest] == comparison.at_step and ends[shortest] < 0.8 * max(ends.values()):
-        yield f"That is where {shortest} ends; `--at-step` ranks the others further on."
+        repairs = next(e.report.run.source.repairs for e in ranked if e.report and e.label == shortest)
+        cut = ", as its file is cut short" * ("truncated" in repairs)
+        yield f"That is where {shortest} ends{cut}; `--at-step` ranks the others further on."
+    if over := [f"{entry.label} ({number(entry.final_value or 0, 4)})" for entry in _by_ends(comparison)[:3]]:
+        yield f"Of the finished runs, each at its own end, the best are {listing(over)}."
     if len(ranked) == 2 and (step := ranked[1].parts_from_best_at) is not None:
         yield f"They part {_parting(comparison, step)}."
     for severity, verb in (("error", "Went wrong"), ("warning", "Needing attention")):
@@ -178,7 +203,7 @@ def _names(entry: Entry) -> list[str]:
 
 
 def is_marked_tied(comparison: Comparison, entry: Entry) -> bool:
-    return entry.tied and sum(other.tied for other in comparison.ranked) > 1
+    return entry.tied and not comparison.regression and sum(other.tied for other in comparison.ranked) > 1
 
 
 def _table(comparison: Comparison, settings: list[str], signs: str) -> list[list[str]]:
@@ -199,8 +224,9 @@ def key(comparison: Comparison, signs: str = "\u00b1 \u2248") -> str:
     by = "the spread between seeds" if comparison.between_seeds else "that scatter"
     return (
         f"{plus_minus} is the standard error from the log's own scatter; another seed may differ by more. "
+        * any(entry.standard_error for entry in comparison.ranked)
         + f"{ties} marks the runs that cannot be told from the best, by {by}. "
-        * (sum(entry.tied for entry in comparison.ranked) > 1)
+        * any(is_marked_tied(comparison, entry) for entry in comparison.ranked)
         + '"parts at" is the step from which a run stays apart from the best.'
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from runlore.engines import PLAIN, Engine, engine_named
 from runlore.readers.guard_record import from_console
-from runlore.readers.seeds import seed_in
+from runlore.readers.stated import seed_in
 from runlore.readers.text.bars import Bars
 from runlore.readers.text.crashes import FATAL, TRACEBACK, crash_in
 from runlore.readers.text.harmless import harmless_in, loss_scales
