@@ -47,6 +47,7 @@ def by_label(comparison, field):
     ("file", "text"),
     [
         ("args.json", '{"seed": SEED}'),
+        ("params.json", '{"seed": "SEED"}'),
         ("checkpoint-2/args.json", '{"seed": SEED}'),
         ("runlore.yaml", "recipe:\n  seed: SEED\n"),
         (".hydra/config.yaml", "data_seed: 7\nseed: SEED\n"),

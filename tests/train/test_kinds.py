@@ -210,6 +210,10 @@ def test_rows_that_are_left_out_are_counted(tmp_path, base_model):
 
 
 def test_no_kernel_is_fetched_from_the_hub():
-    code = "import runlore.train, transformers.integrations.hub_kernels as k; print(k._kernels_enabled())"
+    # The switch is a flag in older releases, and a function in newer ones.
+    code = (
+        "import runlore.train; from transformers.integrations.hub_kernels import _kernels_enabled as on; "
+        "print(on() if callable(on) else on)"
+    )
     plain = {name: value for name, value in os.environ.items() if name != "USE_HUB_KERNELS"}
     assert subprocess.check_output([sys.executable, "-c", code], env=plain, text=True).strip() == "False"

@@ -12,7 +12,8 @@ from runlore.readers.trees import Disk, Tree, name_of, parent_of
 from runlore.run import Run
 
 _STATED = (
-    r"""(?i)(?<![\w.-])(?:--|random_|manual_)?seed["']?(?: ?[:=] ?| set to | to | |\()(\d{1,10})\b(?!\.\d)"""
+    r"""(?i)(?<![\w.-])(?:--|random_|manual_)?seed["']?"""
+    r"""(?:[^\S\n]?[:=] ?["']?| set to | to | |\()(\d{1,10})\b(?!\.0*[1-9])"""
 )
 # Those of runlore, Lightning, Hydra, Ultralytics, Ray Tune and loops of one's own.
 _SETTINGS_FILES = (
@@ -21,7 +22,7 @@ _SETTINGS_FILES = (
 )  # fmt: skip
 _NUMBER = (
     r"""(?m)(?<![\w.-])([A-Za-z]\w{0,40})"?: *"""
-    r"""['"]?(-?\d{1,9}(?:\.\d*)?(?:[eE]-?\d\d?)?)['"]? *(?:[,}#]|\r?$)"""
+    r"""['"]?(-?\d{1,9}(?:\.\d*)?(?:[eE]-?\d\d?)?)['"]? *(?:[,}#]|\r|$)"""
 )
 # Words in the names of numbers that differ between repeats, or do not touch the result.
 _NO_SETTINGS = frozenset({
