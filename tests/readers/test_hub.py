@@ -30,7 +30,8 @@ REPOSITORIES = {
     ("spaces", "demo"): ("main",),
 }
 EXPLAIN = """
-import json, sys, runlore
+import json, sys, time, runlore
+time.sleep = lambda _: None  # between the client's retries
 def said(address):
     try:
         return runlore.explain(address).to_dict()

@@ -248,7 +248,7 @@ def test_evaluate_imports_no_environment_unasked_and_gives_an_interval(model, da
     assert result["low"] <= result["value"] < result["high"]
     result = run("evaluate", model, "--data", data, "--episodes", 3, "--video", tmp_path / "own.mp4")
     assert (result["metric"], result["count"]) == ("action_mse", 3) and (tmp_path / "own.mp4").exists()
-    assert "no saved world-action model" in run("evaluate", data, status=2)
+    assert "holds no saved model" in run("evaluate", data, status=2)
 
 
 def packed(observation):
