@@ -3,8 +3,11 @@
 import shutil
 
 import pytest
+from click.testing import CliRunner
 
-from training import POLICY, RECIPE, evaluate, held_out, said, train
+from runlore.cli import main
+
+from training import POLICY, RECIPE, evaluate, held_out, said, train, write_rows
 
 
 def test_the_loss_is_that_of_the_runs_own_evaluation(base_model, text):
@@ -40,6 +43,11 @@ def test_an_adapter_is_scored_and_goes_on_into_ppo(tmp_path, base_model, chats, 
     scored = evaluate(second, "--config", second / "runlore.yaml")
     assert scored["rewards"] == {"letters": pytest.approx(scored["value"])}
     assert scored["value"] == pytest.approx(held_out(second)["after"], abs=0.5)
+    long = write_rows(tmp_path / "long.jsonl", [{"prompt": "Line 1 of " * 900, "wanted": "a"}])
+    trusted = ["--config", str(second / "runlore.yaml")]
+    assert "its prompt has" in evaluate(second, *trusted, "--data", long, status=2)
+    told = said(CliRunner().invoke(main, ["evaluate", str(second), *trusted, "--rows=5"]))
+    assert "first 5 rows" in told and "answers are cut off" in told
 
 
 def test_grpo_stops_before_training_if_no_reward_varies(tmp_path, own_task):

@@ -11,6 +11,7 @@ from datasets import Image as ImageColumn
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
+from runlore import RunloreError
 from runlore.train import picture_chats
 from runlore.train.pictures import inputs_of, load_processor
 from runlore.train.rl import drawn_screens
@@ -205,3 +206,10 @@ def test_the_screens_preset_and_its_held_out_screens(tmp_path, monkeypatch):
         assert list(own[group]) == names and sum(part["count"] for part in own[group].values()) == 20
     assert Image.open(own["contact_sheet"]).width > 1000
     assert evaluate(tmp_path / "warm-start", "--rows", 5)["count"] == 5
+
+
+def test_a_misspelt_image_option_and_a_picture_column_that_is_not_read(tmp_path, smol, chats):
+    with pytest.raises(RunloreError, match="do_image_splitting"):
+        load_processor(str(smol), {"do_image_spliting": False})
+    result = train("sft", tmp_path, "--model", smol, "--data", chats, settings=RECIPE, status=2)
+    assert "no row has a picture" in said(result)

@@ -3,21 +3,26 @@
 import io
 from collections.abc import Sequence
 from functools import lru_cache
+from inspect import signature
 from typing import Any
 
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 from runlore.errors import RunloreError
 from runlore.train.conversations import PICTURE_MARK, Message
 from runlore.train.language_models import config_of, pretrained
-from runlore.words import first_line
+from runlore.words import first_line, suggestion
 
 Size = tuple[int, int]
 
 
 def sees(name: str | None) -> bool:
     return bool(name) and type(config_of(str(name))) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def needs_pictures(name: str | None) -> bool:
+    return sees(name) and type(config_of(str(name))) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def load_processor(name: str, options: dict[str, Any]) -> Any:
@@ -28,9 +33,20 @@ def load_processor(name: str, options: dict[str, Any]) -> Any:
         )
     kind = transformers.PROCESSOR_MAPPING.get(type(config_of(name)), None)
     takes_video = kind and "video_processor" in kind.get_attributes()
-    if takes_video and not transformers.utils.is_torchvision_available():
-        return pretrained(_without_video(kind), name, "model.name", padding_side="left", **options)
-    return pretrained(transformers.AutoProcessor, name, "model.name", padding_side="left", **options)
+    lacks_video = takes_video and not transformers.utils.is_torchvision_available()
+    loader = _without_video(kind) if lacks_video else transformers.AutoProcessor
+    processor = pretrained(loader, name, "model.name", padding_side="left", **options)
+    images = processor.image_processor
+    known = [
+        *getattr(getattr(images, "valid_kwargs", None), "__annotations__", ()),
+        *signature(type(images).__init__).parameters,
+        *signature(type(processor).__init__).parameters,
+    ]
+    if odd := next((option for option in options if option not in known), None):
+        raise RunloreError(
+            f"data.image_options: this model's processor has no {odd}.{suggestion(odd, known)}"
+        )
+    return processor
 
 
 def _without_video(kind: Any) -> Any:
@@ -46,20 +62,27 @@ def _without_video(kind: Any) -> Any:
 
 
 def opened(picture: Any) -> Image.Image:
-    """From a path, a data set's cell or a picture. Only its header has been read."""
+    """From a path, a data set's cell or a picture. As a rule, only its header has been read."""
     if isinstance(picture, Image.Image):
         return picture
     try:
         if isinstance(picture, dict):
             picture = io.BytesIO(picture["bytes"]) if picture.get("bytes") else picture["path"]
-        return Image.open(picture)
+        image = Image.open(picture)
+        # Boxes are drawn on a photograph as a viewer turns it.
+        return ImageOps.exif_transpose(image) if "exif" in image.info else image
     except (OSError, KeyError, TypeError, AttributeError, Image.DecompressionBombError) as error:
         raise ValueError(f"its image cannot be read: {first_line(error)}") from None
 
 
 def decoded(picture: Any) -> Image.Image:
     try:
-        return opened(picture).convert("RGB")
+        image = opened(picture)
+        if image.mode.startswith("I;16"):
+            image = image.point(lambda level: level / 257)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
     except OSError as error:
         raise ValueError(f"its image cannot be read: {first_line(error)}") from None
 

@@ -86,11 +86,20 @@ def _anchored(row: Any, path: Path) -> Any:
     for key in ("images", "image"):
         if isinstance(row.get(key), list):
             row = {**row, key: [_found(name, path) if isinstance(name, str) else name for name in row[key]]}
+    for key in ("messages", "prompt"):
+        if isinstance(row.get(key), list):
+            row = {**row, key: [_with_anchored_parts(turn, path) for turn in row[key]]}
     if field := next((name for name in PICTURE_FIELDS if row.get(name) and isinstance(row[name], str)), None):
         found = _found(row[field], path)
         # Another kind of data may have a file name that is no picture's.
         row = {**row, field: found} if field != "file_name" or os.path.isfile(found) else row  # noqa: PTH113
     return row
+
+
+def _with_anchored_parts(turn: Any, path: Path) -> Any:
+    if not (isinstance(turn, dict) and isinstance(turn.get("content"), list)):
+        return turn
+    return {**turn, "content": [_anchored(part, path) for part in turn["content"]]}
 
 
 def _found(name: str, beside: Path) -> str:

@@ -25,7 +25,7 @@ from runlore.train.language_models import (
     usable_length,
 )
 from runlore.train.picture_chats import PictureChat
-from runlore.train.pictures import load_processor, sees
+from runlore.train.pictures import load_processor, needs_pictures, sees
 from runlore.train.rl.layouts import is_screen, layout_of
 from runlore.train.rl.screens import Screen, fitted, parse_screen, right_answer
 from runlore.train.settings import Say
@@ -117,6 +117,10 @@ def read(config: SftConfig, source: Source, validation: Source | None, say: Say)
             lambda row, _: picture_chats.parse_picture_chat(row, data.max_image_side),
             data.held_out,
             say,
+        )
+    if not pictured and needs_pictures(config.model.name):
+        raise RunloreError(
+            f"{config.model.name} is a vision-language model, and no row has a picture in 'image' or 'images'"
         )
     if pictured:
         say(f"The pictures of {count(pictured, 'row')} are left out, since this model reads text alone.")

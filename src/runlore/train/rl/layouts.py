@@ -41,7 +41,8 @@ class Layout:
             own["box"] = box if form == "corners" else [*box[:2], box[0] + box[2], box[1] + box[3]]
         elif picture is not None and all(type(truth.get(axis)) in (int, float) for axis in "xy"):
             reach, x, y = settings.point_tolerance * opened(picture).width, truth["x"], truth["y"]
-            own["box"] = [max(x - reach, 0), max(y - reach, 0), x + reach, y + reach]
+            # Not cut at the picture's edge, since `sft` teaches its middle.
+            own["box"] = [x - reach, y - reach, x + reach, y + reach]
         return row | own
 
 
@@ -79,6 +80,8 @@ def layout_of(rows: Iterable[Placed], settings: Screens, say: Say) -> Layout:
             raise RunloreError(
                 f"{name}: its boxes, such as {boxes[0][0]}, {why} as corners {'and' if fits else 'or'} as "
                 f"{_FORMS['xywh']}. Set data.box_format to {listing(list(_FORMS), last='or')}"
+                + ". If they count thousandths, divide them by 1,000"
+                * (not fits)
             )
         decided[name] = form, _are_fractions(boxes)
         unit = "fractions of the picture" if _are_fractions(boxes) else "pixels"

@@ -60,7 +60,8 @@ def prompt_datasets(
             )
         if (tokens := count_tokens(example["prompt"])) > most:
             raise RunloreError(
-                f"{place}: its prompt has {tokens:,} tokens, and recipe.max_length leaves room for {most:,}"
+                f"{place}: its prompt has {tokens:,} tokens, and recipe.max_length leaves room for "
+                f"{max(most, 0):,} beside recipe.max_completion_length"
             )
         return {name: value for name, value in fit(example).items() if name != "demonstration"}
 

@@ -6,6 +6,7 @@ from typing import Any
 from runlore.train.pictures import Size, as_cell, as_seen, decoded, opened
 from runlore.train.rl.layouts import Layout
 from runlore.train.settings.kinds import Screens
+from runlore.words import shorten
 
 FORMAT = (
     "Think inside <think></think>, then give one action inside <answer></answer>, as in "
@@ -92,10 +93,15 @@ def _box(row: dict[str, Any]) -> list[float]:
     box = row.get("box")
     if not box and row["action"] != "click":
         return []
+    least = -1e6 if "gt" in row else 0
     numbers = (
-        isinstance(box, list) and len(box) == 4 and all(type(v) in (int, float) and 0 <= v < 1e6 for v in box)
+        isinstance(box, list)
+        and len(box) == 4
+        and all(type(v) in (int, float) and least <= v < 1e6 for v in box)
     )
     if not (isinstance(box, list) and numbers and box[0] <= box[2] and box[1] <= box[3]):
+        if "bbox" in row:
+            raise ValueError(f"its 'bbox', {shorten(repr(row['bbox']), 60)}, is no box in this file's form")
         raise ValueError("'box' must be [left, top, right, bottom], in pixels")
     return [float(edge) for edge in box]
 

@@ -45,6 +45,8 @@ def evaluate(
     torch.manual_seed(run.recipe.seed)
     with redirect_stdout(sys.stderr), torch.no_grad():
         examples = _examples(run, data, rows, say)
+        if len(examples) == rows:
+            say(f"Only the first {rows:,} rows are scored.")
         subject = Subject(run, Launch(folder, None, say, folder), examples)
         if isinstance(examples[0][1], Screen):
             # The run's own sheet is not replaced by one of something else.

@@ -16,6 +16,7 @@ from runlore.stats import share_interval
 from runlore.train.job import Launch
 from runlore.train.language_models import load_model, load_tokenizer, ready_for_chat, usable_length
 from runlore.train.pictures import load_processor
+from runlore.train.rl.prompts import prompt_ids
 from runlore.train.rl.sampling import Completion, completions_of
 from runlore.train.rl.screens import fitted
 
@@ -58,12 +59,24 @@ class Subject:
             examples = [fitted(example, processor, self.run.data) for example in examples]
         elif not isinstance(examples[0]["prompt"], str):
             ready_for_chat(processor, self.run.model, self.launch)
+        for (place, _), example in zip(self.examples, examples, strict=True):
+            words = example["prompt"][0]["content"] if sees else example["prompt"]
+            if (tokens := len(prompt_ids(self.tokenizer, words))) > self.length:
+                raise RunloreError(
+                    f"{place}: its prompt has {tokens:,} tokens, and recipe.max_length is {self.length:,}"
+                )
         model, longest = self.model(sees=sees), getattr(self.run.recipe, "max_completion_length", 256)
-        return examples, [
+        said = [
             completion
             for batch in self.batches(examples)
             for completion in completions_of(model, processor, batch, longest, temperature)
         ]
+        if cut := sum(len(one.ids) == longest and one.ids[-1] != self.tokenizer.eos_token_id for one in said):
+            self.launch.say(
+                f"{cut:,} of {len(said):,} answers are cut off at {longest:,} tokens "
+                "(recipe.max_completion_length)."
+            )
+        return examples, said
 
 
 def mean_of(metric: str, values: Sequence[float], weights: Sequence[float] | None = None) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from runlore.diagnose import explain
 from runlore.errors import RunloreError
+from runlore.train.settings.handover import handed_over
 from runlore.train.settings.kinds import SCHEMAS
 from runlore.train.settings.layers import Layer, merge, read_layer, setting_layer, with_absolute_paths
 from runlore.train.settings.like import Say, layer_like, usable
@@ -57,7 +58,7 @@ def resolve(request: Request, say: Say) -> Config:
     layers += [{"model": {"name": request.model}}] if request.model else []
     layers += [{"data": {"train": list(request.data)}}] if request.data else []
     layers = [{"kind": request.kind, "data": {}}, *layers, *map(setting_layer, request.settings)]
-    merged = reduce(merge, layers)
+    merged = handed_over(reduce(merge, layers), say)
     if request.suited and request.kind == "world-action" and not request.preset:
         # Sizes that are given may fit only beside the suited ones, so they are checked afterwards.
         asked = {name: merged[name] for name in merged.keys() - {"model"}}
