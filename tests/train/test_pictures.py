@@ -156,7 +156,9 @@ def test_sft_learns_from_an_image_column(tmp_path, smol, base_model):
     assert "The pictures of 25 rows are left out" in said(blind)
 
 
-@pytest.mark.parametrize(("model", "lora"), [("smol", {}), ("qwen", {"model.lora.r": 2})])
+@pytest.mark.parametrize(
+    ("model", "lora"), [("smol", {}), ("qwen", {"model.lora.r": 2, "model.lora.target_modules": ".*_proj"})]
+)
 def test_sft_hands_over_to_grpo(request, tmp_path, shots, model, lora):
     first, second = tmp_path / "sft", tmp_path / "grpo"
     train(

@@ -189,8 +189,9 @@ def _with_lora(model: Any, settings: LanguageModel, masked: bool) -> Any:
 
     assert settings.lora is not None
     options = settings.lora.model_dump()
-    if options["target_modules"] == ["all-linear"]:
-        options["target_modules"] = "all-linear"
+    # PEFT takes one name by itself for a pattern.
+    if len(names := options["target_modules"]) == 1 and (names[0] == "all-linear" or "*" in names[0]):
+        options["target_modules"] = names[0]
     try:
         return get_peft_model(model, LoraConfig(**options, task_type=None if masked else "CAUSAL_LM"))
     except ValueError as error:
