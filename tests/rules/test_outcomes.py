@@ -333,7 +333,7 @@ def test_a_loss_that_only_finds_how_common_each_class_is():
 
 def test_a_fall_to_a_useless_level_is_not_health():
     report = explain(make_state(evaluations={"eval_wer": lambda step: 1 - step / 5000}, eval_every=40))
-    assert report.outcome == "unclear" and "eval_wer is 0.92 at best" in report.verdict
+    assert report.outcome == "unclear" and "eval_wer is 0.92 at best. Look at" in report.verdict
 
 
 def in_rows(every, **columns):

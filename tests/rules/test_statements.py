@@ -7,7 +7,7 @@ import pytest
 
 import runlore
 
-from logs import after, closed, cosine, descent, explain, grpo_state, make_state, noisy
+from logs import NEW_FIELDS, after, closed, cosine, descent, explain, grpo_state, make_state, noisy
 from rule_cases import LOSS, evaluated, saturated, supervised
 
 
@@ -23,6 +23,7 @@ def rows(*losses):
     ("log", "said"),
     [
         (rows(0.249, 0.162, 0.148), "The loss falls from 0.249 to 0.148."),
+        (rows(0.7025, 0.6993, 0.6965), "The loss stays between 0.6965 and 0.7025."),
         (rows(1.0, 1.06, 0.98, 1.02), "The loss stays between 0.98 and 1.06."),
         (rows(1.0, 1.6, 0.7, 1.3, 0.9), "goes from 1 to 0.9, with rows between 0.7 and 1.6."),
         (supervised(loss=noisy(lambda s: descent(s) + max(0, s - 200) / 40)), "then climbs to"),
@@ -221,3 +222,34 @@ def test_a_steady_descent_has_no_plateau():
 def test_short_last_batches_do_not_count_as_whole_in_the_speed():
     state = closed(make_state(epochs=100, train_batch_size=8), train_samples_per_second=30.0)
     assert explain(state).progress.samples_per_second == 30
+
+
+@pytest.mark.parametrize(("eval_every", "checkpoint"), [(500, 500), (700, None)])
+def test_the_default_save_steps_name_no_checkpoint_of_a_run_that_evaluates_by_epoch(eval_every, checkpoint):
+    rising = {"eval_loss": lambda step: 1.5 + step / 4000}
+    metrics = {"loss": noisy(lambda step: descent(step / 9))}
+    state = make_state(
+        3500, every=50, epochs=5, metrics=metrics, evaluations=rising, eval_every=eval_every,
+        save_steps=500, eval_steps=500,
+    )  # fmt: skip
+    assert explain(state).salvage.checkpoint == checkpoint
+
+
+@pytest.mark.parametrize(("own", "oldest"), [({}, "5.0"), ({"memory(GiB)": 3.0}, "4.50")])
+def test_a_trainer_that_writes_its_own_rows_is_not_dated_by_them(own, oldest):
+    state = make_state(metrics={"loss": lambda step: descent(step) / 3, **own}, **NEW_FIELDS)
+    assert explain(state).release.to_dict()["oldest"] == oldest
+
+
+def test_a_balanced_set_is_not_blamed_for_one_answer():
+    report = explain(evaluated({"loss": noisy(lambda _: 0.694, 0.002)}, eval_accuracy=0.5))
+    assert report.faults[0].rule == "constant-prediction" and "so common" not in " ".join(
+        report.faults[0].causes
+    )
+
+
+def test_a_norm_that_often_swings_high_has_no_spikes():
+    def norm(step):
+        return 1.0 if step < 20 else 40.0 if step % 50 == 0 else 15.0 if step % 8 == 0 else 1 + step % 3
+
+    assert "grad-norm-spike" not in [finding.rule for finding in explain(supervised(grad_norm=norm)).findings]

@@ -61,7 +61,8 @@ def _steps_per_epoch(epoch: _Epoch) -> Setting:
     if epoch.fraction is None:
         return Setting(round(epoch.steps, 1 if epoch.steps < 100 else None), "estimate", why)
     value = int(epoch.fraction) if epoch.fraction.denominator == 1 else round(epoch.steps, 7)
-    return Setting(value, "exact", why)
+    # An epoch's last step is then a short one, so it takes the next whole number of them.
+    return Setting(value, "exact", why if isinstance(value, int) or epoch.until else "batches / accumulation")
 
 
 def _epoch_length(run: Run) -> _Epoch | None:

@@ -59,13 +59,15 @@ def _row_hints(run: Run, rates: RateHistory) -> list[tuple[Version | None, Versi
         hints.append(((4, 40), None))
     if (loss != 0).sum() > 2 and _rounded(loss, 4):
         hints.append(((4, 2), (4, 57)))
-    elif "best_global_step" in run.state.fields and not _rounded(loss, 8):
+    # ms-swift, which logs the memory, writes its own losses.
+    elif "best_global_step" in run.state.fields and not _rounded(loss, 8) and "memory" not in run.roles:
         hints.append(((5, 0), None))
     if rates.fit and rates.fit.offset == 1 and rates.fit.schedule.kind not in DEEPSPEED_KINDS:
         stated = (
             rates.recipe["lr_scheduler_type"].certainty == "exact" and rates.fit.schedule.kind != "constant"
         )
-        hints += [((4, 51), None)] if stated else []
+        # A skipped step delays the rates just as 4.51 does.
+        hints += [((4, 51), None)] if stated and not rates.skips else []
     return hints
 
 

@@ -87,7 +87,7 @@ def _course(facts: Facts, signal: Signal) -> str:
             else "jumps back, and comes"
         )
         return f"{down} from {start} to about {number(back.best.value)}, then {up} to {end}"
-    is_monotone = (moves >= 0).all() or (moves <= 0).all()
+    is_monotone = ((moves >= 0).all() or (moves <= 0).all()) and np.ptp(values) > 0.01 * abs(values[0])
     is_better = signal.direction * (last.value - first.value) > 0
     if number(first.value) != number(last.value) and (
         is_monotone or (trend.is_better if is_better else went_back)

@@ -46,7 +46,10 @@ def verdict(
         if seems_to_gain
         else "the log does not show that it learned"
     )
-    why = useless_level(facts) or why
+    if not doubts and (useless := useless_level(facts)):
+        return (
+            f"Unclear: no fault is certain, but {useless}. Look at a few of its outputs beside their labels."
+        )
     why = f"see the note on {listing(doubts)}" if doubts else why
     return f"Unclear: no fault is certain, but {why}. {_what_to_log(facts)}"
 

@@ -58,6 +58,10 @@ def _saves_by_steps(facts: Facts) -> bool:
     state, strategy = facts.run.state, facts.run.given.get("save_strategy")
     if not state.save_steps or (strategy and strategy.value != "steps"):
         return False
+    # Who evaluates each epoch and leaves `save_steps` at its default most likely saves each epoch too.
+    evaluated = facts.run.signal("eval_loss").steps[:-1]
+    if not strategy and state.save_steps == state.eval_steps == 500 and (evaluated % 500).any():
+        return False
     known = [state.best_checkpoint_step, state.global_step if facts.progress.status == "unfinished" else None]
     return all(step % state.save_steps == 0 or step == state.max_steps for step in known if step)
 

@@ -42,7 +42,9 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
     rows, (_, low, high), rate = score.finite, usual_rates(facts), facts.peak_rate
     was_good = bool(outcomes.collapsed_score(facts))
     is_high, is_low = rate > 1.4 * high or was_good, 0 < rate <= low / 4
-    has_classes = not score.measure.startswith(("pearson", "spearman"))
+    accuracy = outcomes.accuracy(facts)
+    is_balanced = bool(accuracy and accuracy.values[-1] <= 0.51)
+    may_be_skewed = not (is_balanced or score.measure.startswith(("pearson", "spearman")))
     change = (
         [Set("learning_rate", max(low, high / 4))]
         if rate > 1.4 * high or is_low
@@ -53,13 +55,13 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
         message,
         *change,
         *(shorter_warmup(facts, facts.progress.planned_steps) if is_high and not facts.warmup_end else []),
-        Do(f"Check a few labels by eye{', and count the examples of each class' * has_classes}."),
+        Do(f"Check a few labels by eye{', and count the examples of each class' * may_be_skewed}."),
         spans=[rows.span(onset) if was_good else (0, rows.span()[1])],
         holds=[
             is_high or (None if rate > low or not rate else False),
             is_low or (None if rate <= low else False),
             None,
-            None if has_classes else False,
+            None if may_be_skewed else False,
         ],
         good_until=int(rows.steps[outcomes.best_row(score)]) if was_good else 0,
         doubt=True,

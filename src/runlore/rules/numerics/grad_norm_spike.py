@@ -53,7 +53,8 @@ def grad_norm_spike(facts: Facts, *, min_ratio: float = 10, min_growth: float = 
     spiking, levels = far_above(norm.values, min_ratio, 25)
     # Once a model fits its data most norms are tiny, and any ordinary one is ten times those.
     spiking &= norm.values > min_ratio / 2 * max(median(norm.values), median(head(norm.values, 0.1, 5)) / 2)
-    spiking &= norm.values > norm.values[:3].max()
+    # Nor is it a spike where the norm often swings nearly as high.
+    spiking &= norm.values > max(norm.values[:3].max(), 3 * np.quantile(norm.values, 0.8))
     if not spiking.any() or (len(norm) > 50 and mean(spiking) > 0.1):
         return
     worst, spans = int((norm.values * spiking).argmax()), spans_of(norm, spiking)

@@ -19,7 +19,7 @@ def learning_rate_unusual(facts: Facts, *, min_ratio: float = 60) -> Findings:
     5e-7 to 5e-5 for preferences, 1e-6 to 1e-5 for reinforcement learning, and from scratch 6e-4 to 5e-3, by
     its length and size. It is a note if the run learned well all the same.
     Causes:
-    - A typing error, or a rate meant for another optimiser or kind of training.
+    - Perhaps a typing error, or a rate meant for another optimiser or kind of training.
     Fix: Use a usual `learning_rate`.
     Harmless: SGD, Adafactor and optimisers that tune their own rate; prompt tuning.
     """
