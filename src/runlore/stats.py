@@ -210,4 +210,6 @@ def share_interval(hits: int, count: int) -> tuple[float, float]:
     z, share = 1.96, hits / count
     middle = share + z * z / (2 * count)
     half = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
-    return max(0.0, (middle - half) / (1 + z * z / count)), min(1.0, (middle + half) / (1 + z * z / count))
+    return (middle - half) / (1 + z * z / count) if hits else 0.0, min(
+        1.0, (middle + half) / (1 + z * z / count)
+    )
