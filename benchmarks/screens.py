@@ -41,7 +41,12 @@ SMALL = {
     | {name: {"longest_edge": 256} for name in ("size", "max_image_size")},
     "shared": {"data.held_out": 4, "model.lora.target_modules": r".*(text_model|connector).*proj"},
     "sft": {"recipe.max_steps": 200, "recipe.learning_rate": 7e-4, "recipe.per_device_train_batch_size": 4},
-    "grpo": {"recipe.max_steps": 20, "recipe.learning_rate": 5e-5, "recipe.per_device_train_batch_size": 8},
+    "grpo": {
+        "recipe.max_steps": 10,
+        "recipe.learning_rate": 1e-5,
+        "recipe.per_device_train_batch_size": 16,
+        "recipe.num_generations": 4,
+    },
 }
 
 
