@@ -210,6 +210,5 @@ def share_interval(hits: int, count: int) -> tuple[float, float]:
     z, share = 1.96, hits / count
     middle = share + z * z / (2 * count)
     half = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
-    return (middle - half) / (1 + z * z / count) if hits else 0.0, min(
-        1.0, (middle + half) / (1 + z * z / count)
-    )
+    low, high = ((middle + side * half) / (1 + z * z / count) for side in (-1, 1))
+    return low if hits else 0.0, min(1.0, high)

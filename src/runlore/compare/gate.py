@@ -65,15 +65,13 @@ def judge(
         outcomes += [] if is_metric_asked else _on_what_else_is_evaluated(before, after, measure)
         assert before[0].report and after[-1].report
         parts_at = scores.parting_step(before[0].report, after[-1].report, measure.metric, measure.step)
-    reasons = [Reason("metric", message) for is_worse, message in outcomes if is_worse] + _new_faults(
-        olds, news
-    )
-    passed = [message for is_worse, message in outcomes if not is_worse]
-    if speed := _on_speed(olds, news):
-        reasons, passed = (
-            reasons + [Reason("slowdown", speed[1])] * speed[0],
-            passed + [speed[1]] * (not speed[0]),
-        )
+    speed = _on_speed(olds, news)
+    reasons = [
+        *(Reason("metric", message) for is_worse, message in outcomes if is_worse),
+        *_new_faults(olds, news),
+        *(Reason("slowdown", message) for is_slower, message in speed if is_slower),
+    ]
+    passed = [message for is_worse, message in (*outcomes, *speed) if not is_worse]
     if not reasons:
         _refuse_a_false_pass(old, new, measure, is_step_asked)
     pair = (olds[0], news[0])
@@ -180,7 +178,7 @@ def _on_metric(old: list[Entry], new: list[Entry], measure: Measure) -> tuple[bo
     )
 
 
-def _on_speed(olds: list[Report], news: list[Report]) -> tuple[bool, str] | None:
+def _on_speed(olds: list[Report], news: list[Report]) -> list[tuple[bool, str]]:
     """By samples where all logs tell, since a larger batch makes a slower step and no slower run."""
     for unit in ("samples", "steps"):
         speeds = [[getattr(r.progress, f"{unit}_per_second") for r in side] for side in (olds, news)]
@@ -189,5 +187,5 @@ def _on_speed(olds: list[Report], news: list[Report]) -> tuple[bool, str] | None
             lost = (news[0].progress.seconds_elapsed or math.inf) * (1 - after / before)
             is_slower = before > _SLOWDOWN * after and lost > _LEAST_SECONDS_LOST
             verb = f"is {percent(1 - after / before)} slower, at" if is_slower else "runs at"
-            return is_slower, f"It {verb} {number(after)} {unit} a second against {number(before)}."
-    return None
+            return [(is_slower, f"It {verb} {number(after)} {unit} a second against {number(before)}.")]
+    return []

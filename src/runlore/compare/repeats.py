@@ -33,9 +33,9 @@ class Noise:
     spread: float
     freedom: int
 
-    def margin(self, ours: int, theirs: int, normal: float = 1.96) -> float:
+    def margin(self, ours: int, theirs: int) -> float:
         """The gap that chance gives between the means of so many runs."""
-        return t_quantile(normal, self.freedom) * self.spread * math.sqrt(1 / ours + 1 / theirs)
+        return t_quantile(1.96, self.freedom) * self.spread * math.sqrt(1 / ours + 1 / theirs)
 
 
 def seed_in_name(label: str) -> int | None:

@@ -42,11 +42,8 @@ def with_stated(
         if setting.why != _STATED
     }
     # The runs' own words for these may be other than the recipe's.
-    topics = {
-        word
-        for word in ("batch", "warmup", "epoch")
-        if any(word in n for n in differing([*filter(None, reports)]))
-    }
+    known = differing([*filter(None, reports)])
+    topics = {word for word in ("batch", "warmup", "epoch") if any(word in name for name in known)}
     names = [
         name
         for name in dict.fromkeys(name for own in stated for name in own)

@@ -88,7 +88,8 @@ def _tried(
     except (RunloreError, Refusal, OSError) as error:
         # A log that was sound a moment ago may be half written.
         return known if stamps and known else [Found(path, error=cause_of(error))]
-    found = [Found(path, run, seed=seed_of(tree, path, run), numbers=numbers_of(tree, path)) for run in runs]
+    numbers = numbers_of(tree, path)
+    found = [Found(path, run, seed=seed_of(tree, path, run), numbers=numbers) for run in runs]
     if memory is not None:
         memory[path] = stamps, found
     return found

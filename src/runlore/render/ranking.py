@@ -120,7 +120,7 @@ def sentences(comparison: Comparison) -> Iterator[str]:
 def sections(comparison: Comparison) -> list[tuple[str, list[str]]]:
     """What stands between the opening sentences and the table: headings, each with its lines."""
     gate, ranked, advice = comparison.regression, comparison.ranked, comparison.suggestion
-    steps = [f"Try {advice.setting}={value_text(advice.value)}. {advice.why}"] if advice and not gate else []
+    steps = [f"Try {advice.setting}={value_text(advice.value)}. {advice.why}"] if advice else []
     steps += [f"{entry.label} can no longer win: {entry.cannot_win}." for entry in ranked if entry.cannot_win]
     found = [
         ("Against the baseline", list(_gate_lines(comparison))),

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from itertools import groupby
 from pathlib import PurePath
@@ -41,7 +41,7 @@ class Page:
         """All that a live page replaces."""
         return self.content + self.data
 
-    @property
+    @cached_property
     def version(self) -> str:
         return hashlib.sha256(self.news.encode()).hexdigest()[:16]
 

@@ -24,7 +24,7 @@ from runlore.train.output import HELD_OUT_SCREENS
 from runlore.train.pictures import load_processor
 from runlore.train.rl.drawn_screens import write_screenspot
 from runlore.train.rl.layouts import Layout, layout_of
-from runlore.train.rl.prompts import parse_prompt, prompt_datasets, prompt_ids
+from runlore.train.rl.prompts import parse_prompt, prompt_datasets, prompt_length
 from runlore.train.rl.rewards import RewardFunction, check_rewards, load_rewards
 from runlore.train.rl.screens import fitted, parse_screen
 from runlore.train.rl.trial import check_rewards_vary
@@ -64,13 +64,9 @@ def build(config: GrpoConfig, launch: Launch) -> Job:
     if config.data.builtin and sees:
         write_screenspot((screen for _, screen in corpus.held_out), launch.scratch / HELD_OUT_SCREENS)
 
-    def count_tokens(prompt: Any) -> int:
-        # A picture's tokens are the processor's affair, so only the words count.
-        return len(prompt_ids(tokenizer, prompt[0]["content"] if sees else prompt))
-
     training, held_out = prompt_datasets(
         corpus,
-        count_tokens,
+        partial(prompt_length, tokenizer, sees=sees),
         length - recipe.max_completion_length,
         *identity,
         fit=partial(fitted, processor=processor, settings=config.data) if sees else dict,

@@ -43,6 +43,11 @@ def prompt_ids(tokenizer: Any, prompt: Any) -> list[int]:
     )
 
 
+def prompt_length(tokenizer: Any, prompt: Any, *, sees: bool) -> int:
+    """A picture's tokens are the processor's affair, so only the words count."""
+    return len(prompt_ids(tokenizer, prompt[0]["content"] if sees else prompt))
+
+
 def prompt_datasets(
     corpus: Corpus[Example],
     count_tokens: Callable[[Any], int],

@@ -16,7 +16,7 @@ from runlore.stats import share_interval
 from runlore.train.job import Launch
 from runlore.train.language_models import load_model, load_tokenizer, ready_for_chat, usable_length
 from runlore.train.pictures import load_processor
-from runlore.train.rl.prompts import prompt_ids
+from runlore.train.rl.prompts import prompt_length
 from runlore.train.rl.sampling import Completion, completions_of
 from runlore.train.rl.screens import fitted
 
@@ -60,8 +60,7 @@ class Subject:
         elif not isinstance(examples[0]["prompt"], str):
             ready_for_chat(processor, self.run.model, self.launch)
         for (place, _), example in zip(self.examples, examples, strict=True):
-            words = example["prompt"][0]["content"] if sees else example["prompt"]
-            if (tokens := len(prompt_ids(self.tokenizer, words))) > self.length:
+            if (tokens := prompt_length(self.tokenizer, example["prompt"], sees=sees)) > self.length:
                 raise RunloreError(
                     f"{place}: its prompt has {tokens:,} tokens, and recipe.max_length is {self.length:,}"
                 )
