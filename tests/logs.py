@@ -206,3 +206,11 @@ def outcome_of_damage(content, edits):
         return explain(content).verdict
     except runlore.RunloreError as error:
         return str(error)
+
+
+def table(losses, held_out, accuracies=()):
+    """A finished notebook run that evaluates once an epoch."""
+    columns = [range(1, len(losses) + 1), losses, held_out, *[accuracies] * bool(accuracies)]
+    header = ["Epoch", "Training Loss", "Validation Loss", "Accuracy"][: len(columns)]
+    lines = ("\t".join(map(str, cells)) + "\n" for cells in (header, *zip(*columns, strict=True)))
+    return f"[900/900 05:00, Epoch {len(losses)}/{len(losses)}]\n" + "".join(lines)

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from runlore.detect.trend import Setback, falls_in_order
+from runlore.detect.trend import Setback, Trend, falls_in_order
 from runlore.recover import Facts
 from runlore.roles import ACCURACIES, Signal
 from runlore.stats import mean, tail
@@ -51,9 +51,14 @@ def evidence_of_learning(facts: Facts) -> Signal | None:
         # A small gain that the first rows made alone is the model finding its biases.
         is_opening = len(signal.finite) >= 30 and facts.trend(signal).change > -0.01
         needed = (_LEAST_HELD_OUT_GAIN if signal.is_held_out else _LEAST_GAIN) * least * (1 + is_opening)
-        if gain(facts, signal) > needed:
+        if gain(facts, signal) > needed and _ends_better(facts.trend(signal)):
             return signal
     return None
+
+
+def _ends_better(trend: Trend) -> bool:
+    """By the levels that the report quotes."""
+    return trend.curve.direction * (trend.latest.value - trend.first.value) > 0
 
 
 def lost_ground(facts: Facts) -> Signal | None:
@@ -94,7 +99,7 @@ def useless_level(facts: Facts) -> str | None:
     last = last if not held_out or held_out.values.min() > 0.9 * last else 0
     ending = f"{facts.eval_losses[0].name if held_out else 'its loss'} ends near {number(last, 2)}"
     if is_language and last > 6.5 and facts.progress.status == "finished":
-        return f"{ending}, which for a language model is no better than word frequencies"
+        return f"{ending}, and if this is a language model, word frequencies alone give that"
     is_unscored = facts.run.is_trainers and not facts.scores and facts.progress.status == "finished"
     if is_unscored and last > BLIND_GUESS and gain(facts, facts.loss) < 1:
         return f"{ending}, which for a cross-entropy is worse than a blind guess"
@@ -228,8 +233,11 @@ def fits_closer(facts: Facts, since: int) -> bool:
     loss = facts.loss
     then, now = loss.between(0, since).values, loss.between(since + 1).values
     if len(loss) < 2 or not len(now):
-        # With no training loss to deny it, a rise after a fall speaks for itself.
-        return not len(loss) or any(since > one.steps[0] for one in facts.eval_losses[:1])
+        # With no training loss to deny it, a rise after a fall speaks for itself. So does a wide gap.
+        return not len(loss) or any(
+            since > one.steps[0] or loss.values[-1] < 0.7 * one.finite.values.min(initial=math.inf)
+            for one in facts.eval_losses[:1]
+        )
     late = mean(tail(now, 0.2))
     fell = late < (0.7 if len(loss) > 4 else 0.85) * loss.values[0] or gain(facts, loss) > 0.1
     return bool(fell and late < (mean(tail(then, 0.1)) if len(then) else now[0]))
@@ -362,7 +370,7 @@ def at_chance(facts: Facts) -> bool:
     """Whether accuracy and loss are both those of a guess, and neither moves. One in K is right at ln K."""
     score = accuracy(facts) or (accuracy(facts, of_training=True) if not facts.scores else None)
     loss = facts.loss or next(iter(facts.eval_losses), facts.loss)
-    if not score or len(loss.finite) < 2 or improves(facts, score):
+    if not score or len(loss.finite) < 2 or gain(facts, score) > _GOOD_SCORE_GAIN:
         return False
     share, level = mean(tail(score.values, 0.5)), mean(tail(loss.finite.values, 0.3))
     guess = -float(np.log(share))

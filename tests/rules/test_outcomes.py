@@ -8,7 +8,19 @@ import pytest
 
 import runlore
 
-from logs import after, alarms, closed, cosine, descent, dpo_state, explain, grpo_state, make_state, noisy
+from logs import (
+    after,
+    alarms,
+    closed,
+    cosine,
+    descent,
+    dpo_state,
+    explain,
+    grpo_state,
+    make_state,
+    noisy,
+    table,
+)
 from rule_cases import EARLY_STOPPING, LOSS, evaluated, supervised, u_shape
 
 
@@ -361,14 +373,6 @@ def test_one_last_evaluation_lies_below_a_loss_that_still_falls(scale, expected)
     state = in_rows(10, loss=(scale * 3 * 0.62 ** np.arange(9)).tolist())
     state["log_history"].append({"step": 90, "epoch": 1.0, "eval_loss": 0.045})
     assert alarms(explain(state)) == expected
-
-
-def table(losses, held_out, accuracies=()):
-    """A finished notebook run that evaluates once an epoch."""
-    columns = [range(1, len(losses) + 1), losses, held_out, *[accuracies] * bool(accuracies)]
-    header = ["Epoch", "Training Loss", "Validation Loss", "Accuracy"][: len(columns)]
-    lines = ("\t".join(map(str, cells)) + "\n" for cells in (header, *zip(*columns, strict=True)))
-    return f"[900/900 05:00, Epoch {len(losses)}/{len(losses)}]\n" + "".join(lines)
 
 
 FALLING = (1.2, 0.9, 0.7, 0.5, 0.4)

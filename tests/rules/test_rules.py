@@ -100,7 +100,7 @@ def test_a_missing_input_names_the_key_to_log():
 
 
 def test_a_rising_grpo_loss_is_explained_not_alarmed():
-    assert "its rise is normal" in " ".join(explain(grpo_state()).story)
+    assert "even a rise is normal" in " ".join(explain(grpo_state()).story)
 
 
 def test_options_and_ignore_change_the_outcome():

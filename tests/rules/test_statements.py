@@ -67,7 +67,9 @@ def test_going_on_is_judged_by_held_out_data():
     report = explain(
         make_state(2000, until=800, evaluations={"eval_loss": lambda s: 1.2 + math.exp(-s / 50)})
     )
-    assert not report.forecast.worth_continuing and "eval_loss has gained little" in report.forecast.verdict
+    assert (
+        not report.forecast.worth_continuing and "best eval_loss has moved little" in report.forecast.verdict
+    )
 
 
 def test_no_checkpoint_from_after_the_fault_is_kept():

@@ -44,6 +44,7 @@ class Curve:
 
     def __init__(self, signal: Signal, sees_same_data: bool = False) -> None:
         self.series, self.is_held_out = signal.finite, signal.is_held_out
+        self.direction = signal.direction or -1
         # `unit` is a height of 1 as logged, where that is one number.
         self.heights, self.unit = _heights(signal)
         # Two lucky rows of a sparse reward are common, and show no level.

@@ -59,6 +59,7 @@ class Trend:
         self.change = self.thirds[1].height - self.thirds[0].height
         # The levels to quote: the fewest rows that give the present to within 1.5%, and a start to match.
         latest = min(self.end.rows, math.ceil(min(curve.error(1) / 0.015, 1e4) ** 2))
+        latest = 1 if curve.is_held_out else latest
         self.latest = curve.level(rows - latest, rows)
         self.first = curve.level(0, min(self.start.rows, latest))
 
@@ -125,18 +126,19 @@ class Trend:
 
 
 def _plainly_falls(curve: Curve) -> bool:
-    """For rows too few to show their noise."""
+    """By the order of its rows, for where they are too few or too odd to show their noise."""
     heights, rows = curve.heights, len(curve)
-    if rows > 3 and heights[0] - heights[rows // 2 :].max() > 2 and heights[0] == heights.max():
-        # However a loss near zero scatters, it is a small part of where it began.
+    if rows > 11 and heights[:3].min() > heights[rows // 3 :].max():
+        # Under 1% of shuffles put the three worst rows first, however the rest scatter.
         return True
-    if curve.is_held_out and rows in (3, 4):
-        # Too few for any test, but each is the true score of its checkpoint.
-        return bool((np.diff(heights) < 0).all() and heights[0] - heights[-1] > 0.05)
-    if curve.is_held_out and rows > 5 and heights[0] - heights[1:].max() > max(0.05, 4 * heights[1:].std()):
-        # All was learned by the second evaluation.
-        return True
-    return falls_in_order(heights)
+    if rows < 3 or heights[0] < heights.max():
+        return falls_in_order(heights)
+    lead = heights[0] - heights[rows // 2 :].max()
+    # However a loss near zero scatters, it is a small part of where it began.
+    rebound = min(float((heights - np.minimum.accumulate(heights)).max()), 1)
+    # An evaluation is the true score of its checkpoint, where a row of training is a sample.
+    least = 0.035 if curve.is_held_out else 0.1 if curve.series.interval >= 20 else 2
+    return bool(lead > max(least, 2 * rebound)) or falls_in_order(heights)
 
 
 def falls_in_order(heights: Floats) -> bool:

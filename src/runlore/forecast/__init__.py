@@ -157,7 +157,7 @@ def _verdict(facts: Facts, findings: Sequence[Finding], value: float, high: floa
     if judged and all(_late_gain(facts, signal, since) < 1.5 * _WORTHWHILE_GAIN for signal in judged):
         return (
             False,
-            f"Going on may not be worth it: {judged[0].name} has gained little since "
+            f"Going on may not be worth it: the best {judged[0].name} has moved little since "
             f"{facts.at(judged[0].between(0, since).steps[-1])}.",
         )
     if gain < _WORTHWHILE_GAIN:

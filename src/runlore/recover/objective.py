@@ -46,10 +46,22 @@ def objective_of(run: Run) -> str:
         # A student that samples for its teacher logs completions, and no reward.
         is_rewarded = logs("reward_std", "frac_reward_zero_std", "kl", "clip_ratio/region_mean")
         return "distillation" if logs("loss") and not is_rewarded else "grpo"
-    # A policy's loss is near 0 on both sides, where a cross-entropy is never printed as -0.0.
-    loss = run["loss"].finite.values
-    is_signed = np.signbit(loss).any() and np.abs(loss).max() < 0.01 and abs(loss[0]) < 0.001
-    return "rl" if run.is_trainers and is_signed and not logs("eval_loss") else "supervised"
+    return _by_loss_alone(run["loss"].finite) if run.is_trainers and not logs("eval_loss") else "supervised"
+
+
+def _by_loss_alone(loss: Series) -> str:
+    """A notebook's table leaves out the keys that name the objective."""
+    is_negative, sizes = np.signbit(loss.values), np.abs(loss.values)
+    # A policy's loss lies on both sides of 0, where a cross-entropy is never even printed as -0.0.
+    is_zero = is_negative.any() and sizes.max() < 0.01 and sizes[0] < 0.001
+    if is_zero or (np.diff(is_negative).sum() > max(3, len(loss) / 5) and median(sizes[:5]) < 1):
+        return "rl"
+    # Only a policy that equals its reference loses ln 2 to four digits, twice.
+    return (
+        "dpo"
+        if len(loss) > 2 and (abs(sizes[:2] - np.log(2)) < 6e-5).all() and sizes[-1] < 0.6
+        else "supervised"
+    )
 
 
 def reward_components(run: Run) -> dict[str, Series]:

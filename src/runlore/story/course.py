@@ -27,14 +27,6 @@ _BINS = 40
 _MOST_COMPONENTS = 6
 
 
-def ends(facts: Facts, signal: Signal) -> tuple[Level, Level]:
-    """The levels to quote for a signal's start and end: single rows, unless those are too noisy."""
-    curve = facts.trend(signal).curve
-    if signal.is_held_out:
-        return curve.level(0, 1), curve.level(len(curve) - 1, len(curve))
-    return facts.trend(signal).first, facts.trend(signal).latest
-
-
 def main_metric(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
     logged = (facts.is_reinforcement and facts.run.signal("reward")) or facts.run.signal("loss")
     if not logged and (terms := [name for name in facts.run.metrics if is_loss_term(name)]):
@@ -72,7 +64,7 @@ def main_metric(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
 
 def _course(facts: Facts, signal: Signal) -> str:
     trend, values = facts.trend(signal), signal.values
-    first, last = ends(facts, signal)
+    first, last = trend.first, trend.latest
     start, end = _quoted(first, "first"), _quoted(last, "last")
     moves, back = np.diff(values), trend.setback
     went_back = back.size > 0.2 and back.score > 5 and back.size > 0.1 * back.gain
@@ -83,7 +75,7 @@ def _course(facts: Facts, signal: Signal) -> str:
         # After a blow-up it may be on its way back.
         up = (
             up
-            if abs(values - back.best.value)[back.onset :].argmax() > (len(values) - back.onset) / 2
+            if abs(values - back.best.value)[back.onset :].argmax() >= (len(values) - back.onset) // 2
             else "jumps back, and comes"
         )
         return f"{down} from {start} to about {number(back.best.value)}, then {up} to {end}"
@@ -97,7 +89,12 @@ def _course(facts: Facts, signal: Signal) -> str:
         return f"stays at {number(values[0], 4)}"
     if np.ptp(values) < 0.1 * abs(mean(values)):
         return f"stays between {number(values.min(), 4)} and {number(values.max(), 4)}"
-    return f"goes from {start} to {end}, with rows between {number(values.min())} and {number(values.max())}"
+    spread = f"with rows between {number(values.min())} and {number(values.max())}"
+    if first.rows > 1:
+        # Noise that hides any trend would make up one between two short stretches.
+        early, late = (number(level.value) for level in trend.thirds)
+        return f"averages {early} over the first third of its rows and {late} over the last, {spread}"
+    return f"goes from {start} to {end}, {spread}"
 
 
 def _quoted(level: Level, side: str) -> str:

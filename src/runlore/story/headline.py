@@ -7,6 +7,7 @@ import numpy as np
 from runlore.outcomes import (
     evidence_of_learning,
     fits_perfectly,
+    gain,
     improves,
     is_too_soon,
     lost_ground,
@@ -16,7 +17,6 @@ from runlore.recover import Facts
 from runlore.report import Finding, NotChecked, Outcome
 from runlore.roles import TRAINING_WORDS, Signal, is_loss_term, role_of, words
 from runlore.stats import mean
-from runlore.story.course import ends
 from runlore.words import count, listing, number
 
 _ENOUGH_ROWS = 20
@@ -32,9 +32,7 @@ def verdict(
         is_ruined = any(finding.severity == "error" for finding in findings)
         return f"{'Went wrong' if is_ruined else 'Needs attention'}: {listing(causes)}."
     if outcome == "healthy" and (signal := evidence_of_learning(facts)):
-        first, last = (level.value for level in ends(facts, signal))
-        if signal.direction * (last - first) <= 0:
-            first, last = facts.trend(signal).start.value, facts.trend(signal).end.value
+        first, last = facts.trend(signal).first.value, facts.trend(signal).latest.value
         if signal is facts.loss and facts.run.signal("loss").values[-1] == 0:
             last = 0
         ignored = sum(item.why == "ignored" for item in not_checked)
@@ -47,10 +45,15 @@ def verdict(
     doubts = [finding.rule for finding in findings if finding.casts_doubt]
     if not facts.run.metrics and not facts.run.is_trainers:
         return "Unclear: the log holds no metrics. Give the lines that have the loss too."
-    seems_to_gain = len(facts.main) > 1 and facts.trend(facts.main).change < -0.05
+    seems_to_gain = any(
+        len(one.finite) > 1 and facts.trend(one).change < (-0.01 if one.is_held_out else -0.05)
+        for one in (facts.main, facts.score, *facts.eval_losses)
+    )
     why = (
-        "its rows are too few or too noisy to prove that it learned"
+        "its gain is too small, for so few or so noisy rows, to prove that it learned"
         if seems_to_gain and not improves(facts, facts.main)
+        else "its gain is too small to prove that it learned"
+        if seems_to_gain
         else "the log does not show that it learned"
     )
     if not doubts and (useless := useless_level(facts)):
@@ -75,9 +78,17 @@ def _reservation(facts: Facts, findings: Sequence[Finding], signal: Signal) -> s
     held_out = next((one for one in (facts.score, *facts.eval_losses) if len(one.finite) > 1), None)
     if held_out and not signal.is_held_out and facts.trend(held_out).change >= 0:
         return f" But {held_out.name} shows no gain."
+    if not (facts.eval_losses or facts.scores) and _may_be_rote(facts, signal):
+        return " With nothing held out, that may be rote learning."
     if not (held_out or facts.run.is_trainers) and (key := _rebounding_term(facts)):
         return f" But {key} falls and then climbs. If it is held out, pass `--metric '{key}=eval_loss'`."
     return ""
+
+
+def _may_be_rote(facts: Facts, signal: Signal) -> bool:
+    """Whether the loss fell a long way over data that it had seen before."""
+    epochs = facts.progress.epochs or 0
+    return signal is facts.loss and facts.run.is_trainers and epochs > 2 and gain(facts, signal) > 2
 
 
 def _rebounding_term(facts: Facts) -> str | None:

@@ -34,7 +34,7 @@ def _of_policies(facts: Facts, faults: set[str]) -> Iterator[str]:
     is_sound = len(loss) and not non_finite(loss).any()
     if is_sound and faults.isdisjoint(("kl-explosion", "grpo-zero-reward-variance", "zero-gradient")):
         if facts.objective == "grpo" and beta and beta.value and beta.certainty != "estimate":
-            yield f"Its loss is only {beta.value:g} x kl, so its rise is normal: judge by the reward."
+            yield f"Its loss is only {beta.value:g} x kl, so even a rise is normal: judge by the reward."
         else:
             yield "A policy's loss near zero, negative or rising is normal: judge by the reward."
     if len(clipped) and not clipped.values.any():
@@ -67,7 +67,7 @@ def _of_losses(facts: Facts, faults: set[str]) -> Iterator[str]:
     elif period := _sawtooth_period(loss):
         yield (
             f"The loss repeats a pattern every {count(period, facts.run.unit)}, which is normal with "
-            "batches grouped by length, a fixed data order, or epochs of that length."
+            "batches grouped by length, or data in a fixed order."
         )
     elif len(loss) >= 20 and noise(loss.values) > 0.2 * mean(loss.values) > 0:
         yield "A loss this noisy is normal where a row covers few examples: judge by its mean."
@@ -117,7 +117,7 @@ def _of_any_run(facts: Facts, faults: set[str]) -> Iterator[str]:
             "is the mean of the whole run."
         )
     if (run.state.num_train_epochs or 0) > STREAMING_EPOCHS:
-        yield "Its huge number of epochs is normal: a stream has no length, so `epoch` counts no passes."
+        yield "Its huge number of epochs is normal: a stream has no length, so the plan is in steps."
     asked = facts.setting("num_train_epochs")
     if (
         progress.last_step == progress.planned_steps

@@ -38,6 +38,8 @@ def extent(facts: Facts) -> Iterator[str]:
     kind = _KINDS.get(facts.objective, f"A {facts.objective.upper()} run")
     if facts.objective == "rl" and not facts.reward:
         kind = "Probably a reinforcement-learning run"
+    if facts.objective == "dpo" and not any("rewards/" in name for name in run.metrics):
+        kind = "Probably a preference run"
     if not run.records:
         kind = "A run with an empty history"
     kind += f" in {facts.engine.title}" * (not run.is_trainers and bool(facts.engine.title))
@@ -78,6 +80,8 @@ def extent(facts: Facts) -> Iterator[str]:
     else:
         has_ended = run.crash or any(item.action == "stop" for item in run.interventions)
         yield f"{kind} at {place}{'' if has_ended else ': a checkpoint, a live job or a crash'}."
+    if run.has_steps and not facts.from_start and len(facts.main) > 1:
+        yield f"The log begins at {facts.at(facts.main.steps[0])}."
     if progress.seconds_left and progress.steps_per_second:
         yield (
             f"At {number(1 / progress.steps_per_second)} s a step it has about "

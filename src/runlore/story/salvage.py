@@ -24,11 +24,14 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
     cause = next(finding.caused_by for finding in findings if finding.rule == rule)
     spans = [span for f in findings if f.rule == cause and RULES[cause].shows for span in f.spans]
     good = max((first - 1 for first, _ in spans if 0 < first <= good), default=good)
-    share = max(0.0, 1 - good / last)
+    # A table can number its epochs from 0, and its first row then comes after a whole one.
+    offset = int(facts.run.counts_epochs and RULES[rule].keeps and bool(facts.loss.between(0, 0)))
+    offset *= any(f.rule == rule and "best_step" in f.evidence for f in findings)
+    share = max(0.0, 1 - (good + offset) / (last + offset))
     speed = facts.progress.steps_per_second
     time = f" (about {duration((last - good) / speed)})" if speed and last > good else ""
     wasted = f"{percent(share)} of the run{time} was wasted"
-    if not good:
+    if not good + offset:
         return Salvage(0, None, False, share, f"{wasted}: no checkpoint is worth keeping.")
     known = facts.run.checkpoints
     best = facts.run.state.best_checkpoint_step

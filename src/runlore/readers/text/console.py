@@ -140,7 +140,7 @@ def _printed_runs(
 
 def _without_stale_losses(run: Run) -> Run:
     """A table that opens with "No log" evaluates more often than it logs, and repeats the last loss."""
-    loss, held_out = run["loss"], run["eval_loss"]
+    loss, held_out = run["loss"], run.signal("eval_loss", "score")
     if not (run.is_trainers and len(loss) and len(held_out) and held_out.steps[0] < loss.steps[0]):
         return run
     is_new = np.append(True, loss.values[1:] != loss.values[:-1]) | (loss.values == 0)

@@ -31,6 +31,8 @@ def with_notebook_bar(run: Run, bars: list[Block], start: int, first_row: int) -
     # A live bar is a step ahead of its epoch.
     slack = 0.02 + 1.5 * epochs / total
     is_stopped = not is_full and not epoch % 1 and epoch + slack < reached < epoch + 1
+    # Under `max_steps` a live bar can show "Epoch 0.00" for long. Early stopping needs an evaluation.
+    is_stopped &= bool(run.signal("eval_loss", "score"))
     if is_stopped:
         run, epoch = replace(run, state=replace(run.state, has_ended=True)), round(reached, 2)
     if run.counts_epochs:

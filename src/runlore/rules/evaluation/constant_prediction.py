@@ -24,9 +24,9 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
 
     Signature: Accuracy and loss stay at those of a guess; or F1 is what one answer for everything gives. Or,
     over the last `min_evaluations` evaluations, F1 or MCC is 0, or a flat loss goes with a word error rate of
-    1 or with one low accuracy; or a run ends with that error rate, or with every score 0; or an accuracy of a
-    half or less never changes over twice as many. Or a correlation stays at 0, an AUC at a half, or an
-    accuracy at one value beside the loss of always giving the commonest answer.
+    1 or with one low accuracy; or a run ends with that error rate, or with every score 0; or an accuracy or
+    F1 under a quarter never changes, or one up to a half over twice as many. Or a correlation stays at 0, an
+    AUC at a half, or an accuracy at one value beside the loss of always giving the commonest answer.
     Causes:
     - Too high a learning rate. If so, it is well above the usual, or the model was good at first.
     - Too low a learning rate. If so, it is well below the usual.
@@ -123,9 +123,9 @@ def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
             and 0 < share <= 0.7
             and median(later) > -0.93 * math.log(share)
         )
-        is_always = onset == 0 and len(same) >= 2 * least
         # Answers that are mostly wrong would have changed now and then if the input mattered.
-        if accuracy and score.name == accuracy.name and is_always and 0 < share <= 0.5:
+        is_poor = score is facts.score and score.measure in ("f1", *ACCURACIES) and 0 < value <= 0.5
+        if is_poor and not onset and len(same) >= least * (1 if value < 0.25 else 2):
             return score, onset, f"{exactly}."
         is_blank = value == 1 and score.measure in ("wer", "cer")
         if is_flat and (is_guess or is_blank):

@@ -1,5 +1,8 @@
+import math
+
 from runlore.detect.spike import Spike, spikes
 from runlore.outcomes import BLIND_GUESS
+from runlore.recover.objective import PREFERENCE
 from runlore.rules._base import (
     ANY_OUTCOME,
     DESCENDING,
@@ -49,6 +52,9 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     every = spikes(loss.values, min_ratio, min_score)
     if not every:
         yield from _wrecked_at_start(facts)
+    if facts.objective in PREFERENCE:
+        # One pair that is ranked wrongly lifts a small batch's loss from near 0 to several times ln 2.
+        every = [spike for spike in every if spike.peak > 10 * math.log(2) or spike.last > spike.first + 1]
     gross = [spike for spike in every if spike.is_gross]
     grave = [
         s
@@ -63,7 +69,7 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
         return
     worst = max(shown, key=lambda spike: spike.peak)
     first, last = loss.span(worst.onset, worst.last)
-    has_tail = any(spike.last - spike.onset >= 2 for spike in shown)
+    has_tail = 3 * sum(spike.last - spike.onset >= 2 for spike in shown) >= len(shown)
     ending = (
         f"is down to {number(loss.values[worst.last + 1])} by {facts.at(loss.steps[worst.last + 1])}"
         if worst.recovered

@@ -53,8 +53,12 @@ def eval_regression(facts: Facts, *, min_fall: float = 0.05, min_rise: float = 0
     )
     is_alone = signal is score and any(outcomes.improves(facts, loss, best) for loss in facts.eval_losses)
     is_clear = fall.score > 3 and outcomes.is_confirmed(facts, signal, fall) and not is_alone
+    # An untrained model's score can be a fluke, if held-out loss then falls a long way.
+    is_grave &= not (
+        is_alone and not row and all(outcomes.gain(facts, one) > 0.5 for one in facts.eval_losses)
+    )
     if not is_grave and (outcomes.stopped_at_best(facts) or not is_clear):
-        doubt = not (is_alone or outcomes.stopped_at_best(facts))
+        doubt = fall.size > outcomes.COLLAPSE or not (is_alone or outcomes.stopped_at_best(facts))
         yield say("note", message, checkpoint_to_prefer(facts, best), doubt=doubt)
         return
     losses = facts.loss.values

@@ -10,6 +10,7 @@ from runlore.rules._base import (
     Do,
     Facts,
     Findings,
+    Scale,
     Set,
     Unchecked,
     found,
@@ -32,11 +33,11 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     """The loss never fell, or stalled before the model had learned anything.
 
     Signature: The loss gains less than `min_fall`, from its very first rows too, and its noise could not hide
-    three times that, or all its rows lie within twice that, or all evaluations within a quarter of it;
-    or it stays that close to ln K for up to 12 classes, or a classifier settles there; or a
-    language model ends its plan within a sixth of the loss of a blind guess, or stalls where word frequencies
-    alone put it. In lines from mid-run, it is that of a guess or does not move at all. It is a note in the
-    first quarter of the plan, and where a held-out signal improves.
+    three times that, or all its rows lie within twice that, or all evaluations within a quarter of it; or it
+    stays that close to ln K for up to 12 classes, or a classifier settles there; or a language model ends its
+    plan within a sixth of the loss of a blind guess, or stalls where word frequencies alone put it; or DPO's
+    loss stays well above ln 2. In lines from mid-run, it is that of a guess or does not move at all. It is a
+    note in the first quarter of the plan, and where a held-out signal improves.
     Causes:
     - Too low a learning rate. If so, it is no higher than the lowest that is usual.
     - Too high a learning rate. If so, it is far above the usual.
@@ -49,6 +50,10 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     if (sign := _stuck(facts)) and not outcomes.better_above(facts) and not facts.from_start:
         is_early = outcomes.is_too_soon(facts)
         yield found("note" if is_early else "warning", sign, *_checks(facts), spans=[loss.span()], doubt=True)
+        return
+    if lost := _worse_than_a_tie(facts):
+        lower = Scale("learning_rate", 1 / 3)
+        yield found("warning", lost, lower, spans=[loss.span()], holds=[False, None, False, None])
         return
     if not facts.from_start:
         raise Unchecked("the log lacks the start of the run")
@@ -69,14 +74,6 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
         and np.ptp(loss.values) < 2 * min_fall * abs(early)
         and loss.values[-1] > (1 - min_fall) * loss.values[0]
     )
-    # Evaluations are exact, so theirs bounds it too.
-    held_out = next((one.finite for one in facts.eval_losses), loss[:0])
-    is_narrow = is_narrow or (
-        is_spent
-        and len(held_out) > 3
-        and held_out.steps[0] <= progress.last_step / 4
-        and np.ptp(held_out.values) < min_fall / 4 * held_out.values[0]
-    )
     is_flat = (
         (trend.is_flat(min_fall) or is_narrow)
         and -min_fall * done < trend.change < 0.2
@@ -84,13 +81,11 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     )
     # A guess among K classes loses ln K, so a few rows at that level are enough.
     chance = math.log(max(2, round(math.exp(min(late, 2.5)))))
+    is_guess = facts.objective == "supervised" and np.abs(loss.values / chance - 1).max() < min_fall
+    thirds = f"The loss is {number(early)} over the first third of the log and {number(late)} over the last."
     stall = _stall(facts)
-    if is_flat or (
-        is_spent and facts.objective == "supervised" and np.abs(loss.values / chance - 1).max() < min_fall
-    ):
-        message = sign or (
-            f"The loss is {number(early)} over the first third of the log and {number(late)} over the last."
-        )
+    if flat := thirds if is_flat or (is_spent and is_guess) else is_spent and _still(facts, min_fall):
+        message = sign or flat
         better = outcomes.better_above(facts) or outcomes.creeping_down(facts)
         # A small gain of the first few evaluations alone excuses no long stall.
         if better and len(better) >= 30 and not outcomes.evidence_of_learning(facts):
@@ -178,6 +173,22 @@ def _stuck(facts: Facts) -> str | None:
     return None
 
 
+def _still(facts: Facts, min_fall: float) -> str | None:
+    """Evaluations are exact, so their range bounds any gain."""
+    held_out = next((one.finite for one in facts.eval_losses), facts.loss[:0])
+    if len(held_out) < 4 or held_out.steps[0] > facts.run.last_step / 4:
+        return None
+    trend = facts.trend(facts.loss)
+    if trend.was_better or not -5 * min_fall < trend.change < 0.2:
+        return None
+    if not np.ptp(held_out.values) < min_fall / 4 * held_out.values[0]:
+        return None
+    return (
+        f"{facts.eval_losses[0].name} stays between {number(held_out.values.min(), 4)} and "
+        f"{number(held_out.values.max(), 4)} at all {len(held_out):,} evaluations."
+    )
+
+
 def _never_right(facts: Facts) -> str | None:
     """A noisy loss hides a small gain, but an accuracy that stays low as well does not."""
     accuracy = outcomes.accuracy(facts, of_training=True)
@@ -189,6 +200,22 @@ def _never_right(facts: Facts) -> str | None:
         f"Neither the loss nor {accuracy.name} improves beyond its noise, and that stays near "
         f"{percent(share)}."
     )
+
+
+def _worse_than_a_tie(facts: Facts) -> str | None:
+    """A policy that equals its reference loses ln 2 on every pair, so that level needs no estimate."""
+    loss, tie = facts.run.signal("loss").finite.values, math.log(2)
+    if (
+        facts.objective != "dpo"
+        or len(loss) < 20
+        or abs(loss[0] - tie) > 0.002
+        or outcomes.is_too_soon(facts)
+    ):
+        return None
+    middle, last = (mean(part) for part in np.array_split(loss, 3)[1:])
+    if min(middle, last) < 1.3 * tie or outcomes.better_above(facts):
+        return None
+    return f"The loss averages {number(last)} over the last third of the log. An untrained policy's is 0.693."
 
 
 def _stall(facts: Facts) -> str | None:

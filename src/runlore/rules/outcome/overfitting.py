@@ -71,6 +71,7 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
                 if evaluation_scores(facts.run)
                 else f"{evaluate_by_steps(facts)}: without them the log cannot tell."
             ),
+            doubt=len(facts.score.finite) > 3 and not outcomes.better_above(facts),
             epochs=epochs,
             loss=last,
         )
@@ -131,13 +132,14 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
             doubt=rise.size > 0.11 or not facts.scores,
         )
     elif (top := outcomes.later_best_score(facts, best)) is not None:
+        then, now = (facts.score.finite.between(0, step).values[-1] for step in (best, math.inf))
         advice = Do(
             f"If only {facts.score.name} matters, keep the checkpoint of {facts.at(top)}. For sound "
             f"probabilities, stop at {facts.at(best)}."
         )
         yield say(
             "warning",
-            f"{message} {facts.score.name} gains little or nothing for that.",
+            f"{message} For that, {facts.score.name} only goes from {number(then, 4)} to {number(now, 4)}.",
             advice,
             holds=[epochs > 1.05 or None, None],
         )
@@ -148,9 +150,8 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
         is_repeated = epochs > 1.05 and not (
             len(once) > row and once[-1] - low > (last - low) / 2 and not facts.run.counts_epochs
         )
-        actions = (
-            [Scale("learning_rate", 1 / 3)] if is_first_pass or not best else _shortened(facts, best, epoch)
-        )
+        is_at_once = is_first_pass or not (best or facts.loss.between(0, 0))
+        actions = [Scale("learning_rate", 1 / 3)] if is_at_once else _shortened(facts, best, epoch)
         yield say(
             "warning",
             message,
@@ -165,21 +166,18 @@ def _margin(facts: Facts, signal: Signal, rise: Setback, best: int) -> float:
     if _only_got_worse(facts, signal):
         return 0
     values, score = signal.finite.values, facts.score.finite
-    # A score that holds makes a small rise matter less.
-    holds = (
-        facts.scores
-        and not facts.score.direction * (score.values[-1] - mean(score.between(best, best).values)) < 0
-    )
     is_sure = rise.score > 3 or outcomes.climbs_steadily(facts, signal)
+    is_sure |= outcomes.never_as_good_again(facts, signal, 0.05)
     is_all_lost = values[-1] > values[0] and len(values) > 2 and is_sure
     if not outcomes.is_confirmed(facts, signal, rise):
-        # The last evaluation alone may be an unlucky one.
-        return 2.5 if is_all_lost and not holds else math.inf
+        # The last evaluation alone may be an unlucky one, unless the score fell with it.
+        fell = facts.score.direction * (mean(score.values[-1:]) - mean(score.between(best, best).values)) < 0
+        return 2.5 if is_all_lost and (fell or not facts.scores) else math.inf
     if not facts.scores:
         return 1 if is_sure else 4
     if all(outcomes.never_as_good_again(facts, one, 0.02) for one in (signal, facts.score)):
         return 1
-    return 4.5 if not is_all_lost else 3.5 if holds else 2.5
+    return 2.5 if is_all_lost else 4.5
 
 
 def _only_got_worse(facts: Facts, signal: Signal) -> bool:

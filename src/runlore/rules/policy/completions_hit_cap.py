@@ -31,7 +31,7 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Findings:
 
     Signature: Over the later half of three rows or more, `completions/clipped_ratio` is above `min_share`;
     above 0.9, one row is enough. In older logs, the mean length sits within 2% of a round cap, or 8% of one
-    that it reaches more than once.
+    that it reaches more than once. A greatest length that comes five times is a cap too.
     Causes:
     - The cap is too small for the task, or the turn's end token is not the EOS. If so, it is so from the
       start.
@@ -43,10 +43,11 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Findings:
     if not (is_logged := bool(len(clipped))):
         lengths = facts.run.signal("completion_length").finite
         require_rows(len(lengths), 5, "completions/mean_length")
-        if (cap := float(lengths.values.max())) < 32 or (cap % 32 and cap % 50):
+        times = (lengths.values == (cap := float(lengths.values.max()))).sum()
+        if cap < 32 or (cap % 32 and cap % 50 and (times < 5 or cap % 1 or times == len(lengths))):
             return
         # A round mean that comes once may be chance.
-        near = 0.92 if (lengths.values == cap).sum() > 1 else 0.98
+        near = 0.92 if times > 1 else 0.98
         clipped = Series(lengths.steps, (lengths.values >= near * cap).astype(float))
     if not (share := mean(tail(clipped.values, 0.5))) > min_share:
         return

@@ -21,7 +21,7 @@ def reward_component_dead(facts: Facts, *, min_steps: float = 50) -> Findings:
     - Its pattern is too strict, as when `.` must match a newline.
     - It expects an opening tag that the chat template already supplied.
     - It cannot parse the reference answer, and falls back to a default.
-    - Completions are cut off before the part that it scores. If so, nearly all of them reach the cap.
+    - Completions are cut off before the part that it scores. If so, most of them reach the cap.
     Fix: Run that function on logged completions (`log_completions`), and fix or drop it.
     Harmless: A component at its maximum, and one named as a penalty or a logging hook, which gets a note.
     """
@@ -35,12 +35,15 @@ def reward_component_dead(facts: Facts, *, min_steps: float = 50) -> Findings:
     active = [name for name in dead if not _PASSIVE.search(name)]
     if dead and any(np.ptp(part.values) for part in parts.values()):
         named, capped = active or dead, mean(facts.run.signal("clipped_share").finite.values)
+        lengths = facts.run.signal("completion_length").finite.values
+        if capped != capped and len(lengths):
+            capped = mean(lengths) / lengths.max() if mean(lengths) < 0.5 * lengths.max() else capped
         pay = "one amount, of 0 or less," if any(parts[name].values[0] for name in named) else "exactly 0"
         yield found(
             "warning" if active else "note",
             f"{listing(named)} paid {pay} in all {count(len(rows), 'row')}, so "
             f"{'they teach' if len(named) > 1 else 'it teaches'} nothing.",
             *([] if active else [Do("Nothing, if it is a penalty that was never due or only logs.")]),
-            holds=[None, None, None, capped > 0.9 if capped == capped else None],
+            holds=[None, None, None, capped > 0.75 if capped == capped else None],
             components=named,
         )

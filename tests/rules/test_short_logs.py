@@ -1,0 +1,130 @@
+"""A notebook's table has a few rows and few columns, and is judged and told by what those show."""
+
+import math
+
+import pytest
+
+from logs import alarms, dpo_state, explain, grpo_state, make_state, noisy, table
+
+
+def losses(values, every=1, bar=""):
+    cells = "".join(f"{every * row}\t{value:.6f}\n" for row, value in enumerate(values, 1))
+    return f"{bar}\nStep\tTraining Loss\n{cells}"
+
+
+def with_f1(*columns):
+    return table(*columns).replace("Accuracy", "F1")
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (with_f1((1.5, 1.2, 0.9), (1.4, 1.1, 0.8), [0.1842] * 3), "constant-prediction"),
+        (with_f1((1.5, 1.2, 0.9), (1.4, 1.1, 0.8), [0.8842] * 3), "healthy"),
+        (table((0.3, 0.2, 0.1), (0.5, 0.54, 0.585), (0.71, 0.712, 0.711)), "overfitting"),
+        (with_f1(("No log", "No log", 0.2), (0.4, 0.41, 0.47), (0.8, 0.79, 0.785)), "overfitting"),
+        (table((0.21, 0.206, 0.202, 0.199), (0.2401, 0.24, 0.2401, 0.24012)), "not-learning"),
+        (table((0.3, 0, 0, 0, 0), (0.012, 0.004, 0.002, 0.0021, 0.0022)), "healthy"),
+        (table((0.7, 0.4, 0.42, 0.3), (0.7, 0.41, 0.48, 0.37)), "healthy"),
+        (losses((0.9, 0.84, 0.79, 0.77), every=50), "healthy"),
+        (losses((0.9, 0.84, 0.79, 0.77)), "unclear"),
+        (losses([2.6, 2.5, 2.45, *[1.9, 1.2] * 30], every=25), "healthy"),
+    ],
+)
+def test_few_rows_are_judged_by_their_order(log, expected):
+    report = explain(log)
+    assert (alarms(report) or {report.outcome}) == {expected}
+
+
+def test_an_untrained_models_lucky_score_is_no_checkpoint_to_go_back_to():
+    log = table((7, 4, 2.5, 2, 1.7), (6, 3, 2.2, 1.8, 1.6), (0.3, 0.04, 0.05, 0.06, 0.07))
+    report = explain(log.replace("Accuracy", "Rouge1"))
+    assert (report.outcome, report.salvage) == ("unclear", None)
+
+
+def test_an_epoch_numbered_zero_has_been_trained():
+    log = table((0.6, 0.45, 0.3, 0.2), (0.6, 0.7, 0.8, 0.95))
+    for epoch in range(1, 5):
+        log = log.replace(f"\n{epoch}\t", f"\n{epoch - 1}\t")
+    report = explain(log.replace("Epoch 4/4", "Epoch 3/4"))
+    assert report.salvage.wasted_share == 0.75
+    assert "num_train_epochs=1" in report.faults[0].advice
+
+
+@pytest.mark.parametrize(
+    ("values", "objective"),
+    [
+        ([0.3 * math.sin(2.2 * step) for step in range(1, 31)], "rl"),
+        ([0.6931, 0.6931, 0.66, 0.5, 0.4, 0.3], "dpo"),
+        ([0.6931, 0.7012, 0.66, 0.5, 0.4, 0.3], "supervised"),
+        ([4 - step / 5 + 0.4 * (-1) ** step for step in range(20)] + [0.2, -0.2] * 10, "supervised"),
+    ],
+)
+def test_a_loss_alone_can_hint_at_the_objective(values, objective):
+    report = explain(losses(values))
+    assert report.objective == objective
+    assert report.story[0].startswith("Probably") == (objective != "supervised")
+
+
+def test_a_live_bar_at_epoch_zero_is_no_early_stop():
+    report = explain(losses((2.5, 2.1, 1.8, 1.5), 5, "[ 22/100 02:00 < 07:00, 0.2 it/s, Epoch 0.00/1]"))
+    assert (report.progress.status, report.progress.epochs) == ("unfinished", None)
+
+
+def test_a_repeated_loss_beside_scores_alone_is_one_measurement():
+    log = table(["No log"] * 3 + [0.3142] * 3, ["No log"] * 6, (0.8, 0.85, 0.87, 0.88, 0.89, 0.9))
+    assert "The loss is 0.314 at epoch 4." in explain(log).story
+
+
+def test_an_excerpt_says_where_it_begins():
+    cells = "".join(f"{9000 + 100 * row}\t{1 - row / 100}\n" for row in range(9))
+    assert "The log begins at step 9,000." in explain(f"Step\tTraining Loss\n{cells}").story
+
+
+def test_noise_without_a_trend_is_told_by_thirds():
+    report = explain(make_state(metrics={"loss": noisy(lambda _: 2.0, 0.2)}))
+    assert "The loss averages" in " ".join(report.story)
+
+
+def test_a_loss_that_repeats_brought_near_zero_may_be_rote():
+    metrics = {"loss": noisy(lambda step: 3 * 0.99**step)}
+    assert "rote learning" in explain(make_state(epochs=4, metrics=metrics)).verdict
+    assert "rote learning" not in explain(make_state(epochs=1, metrics=metrics)).verdict
+
+
+def test_memorising_beside_a_score_that_never_gains_earns_no_health():
+    evaluations = {"eval_rouge1": noisy(lambda _: 0.2)}
+    metrics = {"loss": noisy(lambda step: 2 * 0.98**step)}
+    assert explain(make_state(epochs=20, metrics=metrics, evaluations=evaluations)).outcome == "unclear"
+
+
+def test_pairs_that_tie_for_good_are_counted():
+    def tied(step):
+        return (0.25, 0.5)[step // 2 % 2]
+
+    metrics = {
+        "loss": lambda s: math.log(2) * tied(s) + 0.3 / s**2,
+        "rewards/accuracies": lambda s: 1 - tied(s),
+    }
+    (fault,) = explain(dpo_state(metrics=metrics)).faults
+    assert fault.rule == "dpo-stuck-at-ln2" and "about 38% of the pairs" in fault.message
+
+
+def test_dpo_that_stays_worse_than_a_tie_is_not_learning():
+    def loss(step):
+        return math.log(2) if step == 2 else (0.01, 0.3, 4.0, 1e-4, 2.5)[step // 2 % 5]
+
+    assert "not-learning" in alarms(explain(dpo_state(total=60, metrics={"loss": loss})))
+
+
+def test_a_wrongly_ranked_pair_is_no_spike():
+    metrics = {"loss": lambda s: 3.0 if s % 100 == 0 and s < 400 else 0.69 * 0.9**s + 1e-4}
+    assert "loss-spike" not in alarms(explain(dpo_state(metrics=metrics)))
+
+
+def test_a_length_that_many_rows_reach_and_none_passes_is_a_cap():
+    metrics = {
+        "completions/clipped_ratio": None,
+        "completions/mean_length": lambda s: 913 if s % 6 else 700,
+    }
+    assert "completions-hit-cap" in alarms(explain(grpo_state(metrics=metrics)))
