@@ -95,7 +95,11 @@ def _epoch_length(run: Run) -> _Epoch | None:
     # Most plans are whole epochs, which is the likeliest length if the rounding allows it.
     whole = (state.max_steps or 0) / max(round((state.max_steps or 0) / steps), 1)
     misfits, is_end = np.abs(series.steps / (whole or 1) - series.values), series.values % 1 == 0
-    fits = whole and misfits[is_end if is_end.any() and whole < 50 else slice(None)].max() < 0.0051
+    # A live bar is a step ahead of its epoch.
+    slack = 0.0051 + (
+        1 / (whole or 1) if state.epoch and run.last_step < (state.max_steps or 0) and len(series) == 1 else 0
+    )
+    fits = whole and misfits[is_end if is_end.any() and whole < 50 else slice(None)].max() < slack
     return _Epoch(whole if fits else steps, until=until)
 
 
@@ -221,13 +225,11 @@ def _batch_sizes(
         short = 1 / least if epoch.fraction else 1.0
         fewest, most = max(epoch.steps - short, 1e-3), epoch.steps + (0 if epoch.fraction else 1)
         ranges += [(low * per_pass / most, high * per_pass / fewest), (low * per_pass / (most + short), high)]
-    for first, last in [(min(r[0] for r in ranges[:2]), max(r[1] for r in ranges[:2])), *ranges[2:]]:
-        multiples = range(max(1, math.ceil(first / unit)), math.floor(last / unit) + 1)[:5000]
-        if multiples:
-            return sorted(
-                (unit * multiple for multiple in multiples), key=lambda size: _oddness(size, per_step, doubt)
-            )
-    return []
+    first, last = min(low for low, _ in ranges), max(high for _, high in ranges)
+    multiples = range(max(1, math.ceil(first / unit)), math.floor(last / unit) + 1)[:5000]
+    return sorted(
+        (unit * multiple for multiple in multiples), key=lambda size: _oddness(size, per_step, doubt)
+    )
 
 
 def _oddness(size: int, per_step: float, doubt: float) -> float:

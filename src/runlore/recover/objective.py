@@ -167,6 +167,14 @@ def _grpo_beta(run: Run) -> Setting | None:
         whole_rows = "clip_ratio/region_mean" in run
         return Setting(0.0, "likely", "TRL logs no kl when beta is 0") if whole_rows else None
     table = _table(run, "loss", "kl")
+    # Where all rewards tie there is no advantage, and the penalty is the whole loss.
+    tied = _table(run, "loss", "kl", "reward_std")
+    tied = tied[(tied[:, 2] == 0) & (tied[:, 1] > 0), :2]
+    table, rows = (
+        (tied, "every row of tied rewards")
+        if 5 < len(tied) < len(table) and _is_mixed(table)
+        else (table, "every row")
+    )
     loss, kl = table[table[:, 1] > 0].T
     if not len(kl):
         return None
@@ -175,7 +183,7 @@ def _grpo_beta(run: Run) -> Setting | None:
     if 0 < low <= high < 1.5 * low:
         beta = _typed((low + high) / 2, (high - low) / 2)
         exact = high - low < 0.005 * beta and len(kl) > 5
-        return Setting(beta, "exact" if exact else "likely", f"loss = {beta:g} x kl in every row")
+        return Setting(beta, "exact" if exact else "likely", f"loss = {beta:g} x kl in {rows}")
     # Averaging over tokens adds a term of mean zero, which leaves only a noisy estimate.
     ratios = (loss / kl)[kl >= median(kl)]
     beta = median(ratios)
@@ -185,6 +193,11 @@ def _grpo_beta(run: Run) -> Setting | None:
     beta = _typed(beta, 2 * error + 0.01 * beta)
     close = mean(np.abs(ratios - beta) < 0.05 * beta) > 0.5
     return Setting(beta, "likely" if close else "estimate", "the usual ratio of loss to kl")
+
+
+def _is_mixed(table: Floats) -> bool:
+    """Whether the first column is more than a multiple of the second."""
+    return bool(np.min(np.corrcoef(table.T)) < 0.999)
 
 
 def _weights(run: Run, *extra: str) -> tuple[list[str], Floats, bool] | None:

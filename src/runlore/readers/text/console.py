@@ -12,7 +12,7 @@ from runlore.readers.clocks import leading_rows
 from runlore.readers.limits import MAX_STEP
 from runlore.readers.text import notices
 from runlore.readers.text.bars import Bars, bars_in
-from runlore.readers.text.launches import kind_of, trainer_runs
+from runlore.readers.text.launches import are_trainers_rows, kind_of, trainer_runs
 from runlore.readers.text.notebook_bar import is_notebook_bar, with_notebook_bar
 from runlore.readers.text.notices import Stretch
 from runlore.readers.text.pairs import EPOCH, STEP, is_metric
@@ -43,7 +43,7 @@ class Console:
         engine, bars = _engine_of(blocks, scanner), bars_in(blocks)
         form = "verl" if engine.name == "verl" else "console"
         source = replace(source, format=form, engine=engine.name, repairs=tuple(repairs))
-        if engine is TRANSFORMERS and any(map(kind_of, blocks)):
+        if engine is TRANSFORMERS and are_trainers_rows(blocks):
             found = trainer_runs(blocks, bars, scanner.prose, scanner.lines, source)
         else:
             found = _printed_runs(_with_bare_loss(blocks), bars, scanner, source, engine)

@@ -55,6 +55,15 @@ def kind_of(block: Block) -> int:
     return _CLOSES if "train_runtime" in keys else _EVALUATES * evaluates
 
 
+def are_trainers_rows(blocks: list[Block]) -> bool:
+    """A loop of one's own can print its evaluations as dicts, and its training loss in words."""
+    kinds = {*map(kind_of, blocks)} - {0}
+    has_own_loss = any(
+        words(key) == ("train", "loss") for b in blocks if not b.shape.is_dict for key in b.values
+    )
+    return bool(kinds) and not (kinds == {_EVALUATES} and has_own_loss)
+
+
 def trainer_runs(
     blocks: list[Block], bars: Bars, prose: Prose, lines: int, source: Source
 ) -> list[tuple[Run, list[Stretch]]]:
@@ -213,9 +222,10 @@ def _steps_from_epochs(launch: _Launch, own: Bars) -> bool:
     else:
         return False
     steps, estimates = np.append(0, rows)[trains.cumsum()], np.nan_to_num(table.dense("epoch")) * per_epoch
-    steps = np.where(
-        ~trains & (steps + slack < estimates) & (estimates <= MAX_STEP), estimates.round(), steps
-    )
+    # Evaluations at the ends of epochs do not wait for a logging step.
+    ends = table.dense("epoch")[_is(table, _EVALUATES)]
+    gap = 0.5 if len(ends) > 1 and not (ends % 1).any() and not per_epoch % 1 else slack
+    steps = np.where(~trains & (steps + gap < estimates) & (estimates <= MAX_STEP), estimates.round(), steps)
     for row in np.flatnonzero(_is(table, _CLOSES))[:1].tolist():
         if planned := launch.planned_steps or max(int(rows[-1]), round(_summary_steps(table, row))):
             launch.planned_steps = planned
@@ -267,7 +277,10 @@ def _summary_steps(table: Table, row: int) -> float:
 def _steps_per_epoch(launch: _Launch, own: Bars) -> float | None:
     banner = notices.banner(launch.text)
     if banner.keys() >= {"dataset_size", "effective_batch_size"}:
-        return float(banner["dataset_size"].value / banner["effective_batch_size"].value)
+        batches = float(banner["dataset_size"].value / banner["effective_batch_size"].value)
+        # Releases round a short last batch up or down, and the plan shows which.
+        whole = (launch.planned_steps or 0) / (notices.planned_epochs(launch.text) or 1)
+        return whole if abs(whole - batches) < 1 and whole else batches
     closings, rates = np.flatnonzero(_is(launch.table, _CLOSES)), launch.of_training("learning_rate")
     # The summary's speed counts the planned steps, which are those run only if nothing stopped it early.
     ran_to_plan = (own and own.done[-1] == own.total[-1]) or (

@@ -33,6 +33,7 @@ _BANNER_SETTINGS = {
     "dataset_size": r"Num examples",
     "per_device_train_batch_size": r"(?:Instantaneous b|B)atch size per device",
     "effective_batch_size": r"Total (?:train )?batch size(?: \([^()]{0,60}\))?",
+    "steps_per_epoch": r"Num update steps per epoch",
     "gradient_accumulation_steps": r"Gradient [Aa]ccumulation steps",
 }
 
