@@ -99,7 +99,7 @@ def useless_level(facts: Facts) -> str | None:
     last = last if not held_out or held_out.values.min() > 0.9 * last else 0
     ending = f"{facts.eval_losses[0].name if held_out else 'its loss'} ends near {number(last, 2)}"
     if is_language and last > 6.5 and facts.progress.status == "finished":
-        return f"{ending}, and if this is a language model, word frequencies alone give that"
+        return f"{ending}, and if this is a language model, word frequencies alone do no worse"
     is_unscored = facts.run.is_trainers and not facts.scores and facts.progress.status == "finished"
     if is_unscored and last > BLIND_GUESS and gain(facts, facts.loss) < 1:
         return f"{ending}, which for a cross-entropy is worse than a blind guess"
@@ -118,6 +118,17 @@ def learned_well(facts: Facts) -> bool:
 def better_above(facts: Facts, since: int = 0) -> Signal | None:
     """A held-out signal that improves from this step on, and so excuses the training loss."""
     return next((one for one in (facts.score, *facts.eval_losses) if improves(facts, one, since)), None)
+
+
+def unharmed_loss(facts: Facts, since: int) -> Signal | None:
+    """A held-out loss, taken as often as the training loss, that falls at every row from this step on."""
+    dense = (one for one in facts.eval_losses if one.interval <= facts.loss.interval)
+    rows = (
+        (one, one.values[-max(3, len(one.between(since))) :]) for one in dense if one.between(since, since)
+    )
+    return next(
+        (one for one, v in rows if len(v) > 2 and one.between(since + 1) and (np.diff(v) < 0).all()), None
+    )
 
 
 def creeping_down(facts: Facts) -> Signal | None:
@@ -313,11 +324,12 @@ def guessed_classes(facts: Facts) -> int | None:
 
 
 def parked_at_guess(facts: Facts) -> int | None:
-    """K, where the later rows are all ln K to four digits. No loss settles so exactly by chance."""
+    """K, where the later rows close in on ln K, to four digits. No loss settles so exactly by chance."""
     later = facts.loss.values[len(facts.loss) // 2 :]
     if len(later) < 5 or not 0.6 < later.min() < 13:
         return None
-    return next((k for k in _EXACT_CLASSES if np.abs(later / math.log(k) - 1).max() < 4e-4), None)
+    offsets = ((k, np.abs(later / math.log(k) - 1)) for k in _EXACT_CLASSES)
+    return next((k for k, off in offsets if off[-3:].max() < 4e-4 and off.max() < 1e-3), None)
 
 
 def answers_alike(facts: Facts) -> Signal | None:

@@ -128,3 +128,65 @@ def test_a_length_that_many_rows_reach_and_none_passes_is_a_cap():
         "completions/mean_length": lambda s: 913 if s % 6 else 700,
     }
     assert "completions-hit-cap" in alarms(explain(grpo_state(metrics=metrics)))
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (table(["No log"] * 5, (0.2401, 0.24, 0.2401, 0.2402, 0.2401)), "not-learning"),
+        (table(["No log"] * 4 + [0.01], (0.2401, 0.24, 0.2401, 0.2402, 0.2401)), "unclear"),
+        (table((3.9, 3.87, 3.84, 3.8), (3.88, 3.85, 3.82, 3.8), (0.02, 0.04, 0.06, 0.07)), "not-learning"),
+        (with_f1((0.3, 0.2, 0.15), (0.3, 0.25, 0.24), (0, 0, 0.01)), "constant-prediction"),
+        (
+            losses(
+                (6.9, 6.5, 6.3, 6.26, 6.25, 6.243, 6.241, 6.24, 6.239, 6.239, 6.238),
+                bar="[11/11 01:00, Epoch 1/1]",
+            ),
+            "not-learning",
+        ),
+        (table((0.02, 1.1, 0.2, 0.01, 0.9), (0.4, 0.36, 0.35, 0.34, 0.335)), "healthy"),
+    ],
+)
+def test_evaluations_speak_where_the_training_loss_cannot(log, expected):
+    report = explain(log)
+    assert (alarms(report) or {report.outcome}) == {expected}
+
+
+def test_a_row_that_lacks_a_classs_scores_keeps_the_others():
+    log = (
+        "Epoch\tTraining Loss\tValidation Loss\tF1\tDate f1\tPlace f1\n"
+        "1\t0.5\t0.4\t0.7\t0.11\n2\t0.3\t0.3\t0.8\t0.22\n3\t0.2\t0.25\t0.85\t0.5\t0.33\n"
+    )
+    run = explain(log).run
+    assert run["eval_f1"].values.tolist() == [0.7, 0.8, 0.85]
+    assert run["eval_date_f1"].values.tolist() == [0.5]
+
+
+def test_a_loops_own_training_loss_is_read_beside_evaluations_in_dicts():
+    log = "".join(
+        f"Epoch: {n}\nTrain loss: {3 / n}\nEval Metrics: {{'loss': {3.3 / n}}}\n" for n in (1, 2, 3)
+    )
+    assert len(explain(log).run.signal("loss")) == 3
+
+
+def test_a_live_bar_is_a_step_ahead_of_its_epoch():
+    report = explain(losses((3, 2.5, 2.2), 8, "[ 26/44 01:00 < 00:43, 0.4 it/s, Epoch 2.27/4]"))
+    assert report.recipe["steps_per_epoch"].value == 11
+
+
+def test_an_unfinished_table_is_shortened_to_its_best_epoch():
+    log = table((0.6, 0.45, 0.3, 0.2), (0.62, 0.6, 0.8, 0.95))
+    report = explain(log.replace("900/900 05:00, Epoch 4/4", "880/900 05:00 < 00:07, 3 it/s, Epoch 4.88/5"))
+    assert "num_train_epochs=2" in report.faults[0].advice
+
+
+def test_beta_is_read_from_the_rows_whose_rewards_tie():
+    def is_tied(step):
+        return step % 6 == 0
+
+    metrics = {
+        "kl": lambda s: 0.05 + s / 4000,
+        "reward_std": lambda s: 0.0 if is_tied(s) else 0.3,
+        "loss": lambda s: 0.04 * (0.05 + s / 4000) + (0 if is_tied(s) else 0.03 + 0.01 * math.sin(s)),
+    }
+    assert explain(grpo_state(metrics=metrics)).recipe["beta"].value == 0.04

@@ -63,6 +63,8 @@ def pose(facts: Facts) -> Problem:
         raise Declined("the log does not give the planned length")
     if len(loss) < _FEWEST_ROWS or loss.steps[-1] == loss.steps[-4]:
         raise Declined(f"it takes {_FEWEST_ROWS} logged losses")
+    if loss.steps[-1] - loss.steps[0] < 0.1 * loss.steps[-1]:
+        raise Declined("its rows cover too little of the run so far")
     lift = max(float(np.ptp(loss.values)), 1e-6) - float(loss.values.min()) if loss.values.min() < 0 else 0.0
     clock, middles = _Clock(facts, loss, planned), loss.steps.astype(float) - loss.interval / 2
     first = min(int(middles.searchsorted(clock.step_of(_OPENING_SHARE))), len(loss) - 4)

@@ -81,8 +81,10 @@ def shorter_warmup(facts: Facts, steps: int | None) -> list[Action]:
 def shorter_run(facts: Facts, steps: int, gloss: str = "") -> list[Action]:
     """By `max_steps`, which overrides `num_train_epochs`, and with a warmup that still fits."""
     if facts.run.counts_epochs:
-        uncounted = round((facts.progress.epochs or 0) - facts.run.last_step)
-        return [Set("num_train_epochs", max(1, steps + uncounted))]
+        counts_from_zero = (
+            bool(facts.loss.between(0, 0)) or (facts.progress.epochs or 0) >= facts.run.last_step + 1
+        )
+        return [Set("num_train_epochs", max(1, steps + counts_from_zero))]
     if (
         not facts.run.has_steps
         or not steps

@@ -87,7 +87,7 @@ def _course(facts: Facts, signal: Signal) -> str:
         return f"{'falls' if last.value < first.value else 'rises'} from {start} to {end}"
     if number(values.min(), 4) == number(values.max(), 4):
         return f"stays at {number(values[0], 4)}"
-    if np.ptp(values) < 0.1 * abs(mean(values)):
+    if np.ptp(values) < 0.1 * abs(mean(values)) and abs(last.value / (first.value or 1) - 1) < 0.04:
         return f"stays between {number(values.min(), 4)} and {number(values.max(), 4)}"
     spread = f"with rows between {number(values.min())} and {number(values.max())}"
     if first.rows > 1:

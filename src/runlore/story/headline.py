@@ -14,6 +14,7 @@ from runlore.outcomes import (
     useless_level,
 )
 from runlore.recover import Facts
+from runlore.recover.progress import STREAMING_EPOCHS
 from runlore.report import Finding, NotChecked, Outcome
 from runlore.roles import TRAINING_WORDS, Signal, is_loss_term, role_of, words
 from runlore.stats import mean
@@ -50,9 +51,7 @@ def verdict(
         for one in (facts.main, facts.score, *facts.eval_losses)
     )
     why = (
-        "its gain is too small, for so few or so noisy rows, to prove that it learned"
-        if seems_to_gain and not improves(facts, facts.main)
-        else "its gain is too small to prove that it learned"
+        "its gain is too small, or its rows too few or too noisy, to prove that it learned"
         if seems_to_gain
         else "the log does not show that it learned"
     )
@@ -65,7 +64,7 @@ def verdict(
     if fits_perfectly(facts):
         why = "a loss that all but vanishes can also mean rote learning, or a leak"
     why = f"see the note on {listing(doubts)}" if doubts else why
-    return f"Unclear: no fault is certain, but {why}. {_what_to_log(facts)}"
+    return f"Unclear: no fault is certain, but {why}. {_what_to_log(facts, doubts)}"
 
 
 def _reservation(facts: Facts, findings: Sequence[Finding], signal: Signal) -> str:
@@ -87,8 +86,10 @@ def _reservation(facts: Facts, findings: Sequence[Finding], signal: Signal) -> s
 
 def _may_be_rote(facts: Facts, signal: Signal) -> bool:
     """Whether the loss fell a long way over data that it had seen before."""
-    epochs = facts.progress.epochs or 0
-    return signal is facts.loss and facts.run.is_trainers and epochs > 2 and gain(facts, signal) > 2
+    # A notebook's full bar can give the planned epochs alone, of which the last may be a part.
+    planned = (facts.run.state.num_train_epochs or 0) * (facts.progress.status == "finished")
+    is_repeated = 2 < (facts.progress.epochs or planned) < STREAMING_EPOCHS
+    return signal is facts.loss and facts.run.is_trainers and is_repeated and gain(facts, signal) > 1.2
 
 
 def _rebounding_term(facts: Facts) -> str | None:
@@ -103,7 +104,7 @@ def _rebounding_term(facts: Facts) -> str | None:
     return None
 
 
-def _what_to_log(facts: Facts) -> str:
+def _what_to_log(facts: Facts, doubts: Sequence[str]) -> str:
     main = "reward" if facts.is_reinforcement else "training loss"
     rows = len(facts.main)
     # More rows of a loss that plainly fell would settle nothing.
@@ -122,7 +123,12 @@ def _what_to_log(facts: Facts) -> str:
     elif max(len(signal) for signal in (*facts.eval_losses, *facts.scores)) < 5:
         wanted.append("more evaluations, the first before training")
     elif improves(facts, facts.score):
-        wanted.append("evaluations on a larger held-out set")
+        is_overconfident = "overfitting" in doubts
+        wanted.append(
+            "a score of calibration, if its probabilities matter"
+            if is_overconfident
+            else "evaluations on a larger held-out set"
+        )
     else:
         wanted.append("an evaluation before training" if facts.scores else "a held-out score of the task")
     later = (

@@ -33,7 +33,7 @@ def _of_policies(facts: Facts, faults: set[str]) -> Iterator[str]:
     loss, clipped = run.signal("loss"), run[run.first_of("clip_ratio/region_mean", "clip_ratio")]
     is_sound = len(loss) and not non_finite(loss).any()
     if is_sound and faults.isdisjoint(("kl-explosion", "grpo-zero-reward-variance", "zero-gradient")):
-        if facts.objective == "grpo" and beta and beta.value and beta.certainty != "estimate":
+        if facts.objective == "grpo" and beta and beta.value and beta.why.endswith("in every row"):
             yield f"Its loss is only {beta.value:g} x kl, so even a rise is normal: judge by the reward."
         else:
             yield "A policy's loss near zero, negative or rising is normal: judge by the reward."
@@ -49,7 +49,7 @@ def _of_pairs(facts: Facts, faults: set[str]) -> Iterator[str]:
     loss, accuracy = facts.loss.values, facts.run.signal("accuracy").finite.values
     chosen = mean(tail(facts.run.signal("chosen_reward").finite.values, 0.2))
     if facts.objective == "dpo" and not faults and len(loss) and abs(loss[0] - math.log(2)) < 0.01:
-        yield "A first loss near 0.693 with rewards near 0 is normal: the policy starts as its reference."
+        yield "A first loss near 0.693 is normal: the policy starts as its reference."
     if facts.objective == "dpo" and not faults and -0.5 < chosen < -0.02:
         yield "Mildly negative rewards are normal: only their gap is trained."
     if len(accuracy) >= 10 and 1 < len(set(accuracy[:500].tolist())) <= 3 and not (4 * accuracy % 1).any():
@@ -67,14 +67,14 @@ def _of_losses(facts: Facts, faults: set[str]) -> Iterator[str]:
     elif period := _sawtooth_period(loss):
         yield (
             f"The loss repeats a pattern every {count(period, facts.run.unit)}, which is normal with "
-            "batches grouped by length, or data in a fixed order."
+            "batches grouped by length, or other data that comes in cycles."
         )
-    elif len(loss) >= 20 and noise(loss.values) > 0.2 * mean(loss.values) > 0:
+    elif len(loss) >= 20 and loss.interval <= 25 and noise(loss.values) > 0.2 * mean(loss.values) > 0:
         yield "A loss this noisy is normal where a row covers few examples: judge by its mean."
     held_out = facts.eval_losses[0].finite if facts.eval_losses else loss[:0]
     beside = mean(tail(loss.between(0, held_out.steps[-1]).values, 0.05)) if len(held_out) else math.nan
     if len(held_out) and max(0.05, 0.85 * beside) < held_out.values[-1] < 0.95 * beside:
-        yield "A held-out loss a little below the training loss is normal: dropout, for one, is off there."
+        yield "A last held-out loss a little below the training loss is normal: dropout is off there."
     if loss.values[0] > 100 and any(score.measure in ("wer", "cer") for score in facts.scores):
         yield "A loss in the hundreds is normal for CTC, which sums over each clip."
 
@@ -103,7 +103,7 @@ def _of_any_run(facts: Facts, faults: set[str]) -> Iterator[str]:
         not faults
         and run.is_trainers
         and "max_grad_norm" not in facts.recipe
-        and median(norm.finite.values) > 5
+        and 5 < median(norm.finite.values) < 100
     ):
         yield "A grad_norm above `max_grad_norm` is normal: it is logged before clipping."
     whole = run.summaries[-1].get("train_loss", 0) if run.summaries else 0

@@ -46,7 +46,7 @@ def extent(facts: Facts) -> Iterator[str]:
     last, planned = progress.last_step, progress.planned_steps
     epochs = ""
     if progress.epochs and progress.epochs >= 0.01:
-        shown = number(progress.epochs, 2 if progress.epochs < 1 else 3)
+        shown = number(progress.epochs, 1 if progress.epochs < 0.1 else 2 if progress.epochs < 1 else 3)
         epochs = f"{shown} epoch{'s' * (shown != '1')}"
     took = f" in {duration(progress.seconds_elapsed)}" if progress.seconds_elapsed else ""
     took += " since its last resume" if took and facts.resumes and "training_step_time" not in run else ""
@@ -55,6 +55,8 @@ def extent(facts: Facts) -> Iterator[str]:
     place += f" ({details})" if details else ""
     if run.counts_epochs:
         yield _in_epochs(facts, kind)
+        if run.is_trainers and facts.loss.between(0, 0):
+            yield "Its rows count epochs from 0."
     elif not run.has_steps:
         excerpt = "" if facts.from_start else "an excerpt of "
         end = (

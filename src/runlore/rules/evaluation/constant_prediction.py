@@ -66,7 +66,11 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
         *change,
         *(shorter_warmup(facts, facts.progress.planned_steps) if is_high and not facts.warmup_end else []),
         Do(f"Check a few outputs and labels by eye{', and count each class' * may_be_skewed}."),
-        spans=[rows.span(onset) if was_good else (0, rows.span()[1])],
+        spans=[
+            rows.span(onset)
+            if was_good
+            else (min(int(facts.run.counts_epochs), rows.span()[0]), rows.span()[1])
+        ],
         holds=[
             is_high or (None if rate > low or not rate else False),
             is_low or (None if rate <= low else False),
@@ -163,6 +167,9 @@ def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
         and len(values) >= least
         and not any(one.finite.values.any() for one in facts.scores)
     )
+    is_spent = facts.progress.status == "finished" and len(values) >= least
+    if is_spent and facts.score.measure == "f1" and 0 < values.max() < 0.02 and mean(facts.loss.values) < 2:
+        return facts.score, 0, f"{facts.score.name} never gets above {number(values.max())}."
     if is_zero and is_meant and (is_final or not facts.run.is_trainers):
         return facts.score, 0, f"{facts.score.name} is exactly 0 at all {len(values):,} evaluations."
     if accuracy and outcomes.at_chance(facts):

@@ -1,7 +1,7 @@
 import math
 
+from runlore import outcomes
 from runlore.detect.spike import Spike, spikes
-from runlore.outcomes import BLIND_GUESS
 from runlore.recover.objective import PREFERENCE
 from runlore.rules._base import (
     ANY_OUTCOME,
@@ -64,11 +64,13 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     doubled = [spike for spike in every if spike.peak > 2 * spike.level]
     if len(doubled) > 1 and any(s.peak > 5 * max(s.level, median(loss.values[:5])) for s in doubled):
         grave = [spike for spike in every if spike in doubled or spike in grave]
+    grave = [spike for spike in grave if not outcomes.unharmed_loss(facts, step_before(loss, spike.onset))]
     shown = grave or doubled
     if not shown or (not grave and len(shown) > 3 + len(loss) // 200):
         return
     worst = max(shown, key=lambda spike: spike.peak)
     first, last = loss.span(worst.onset, worst.last)
+    top = loss.steps[worst.first + loss.values[worst.first : worst.last + 1].argmax()]
     has_tail = 3 * sum(spike.last - spike.onset >= 2 for spike in shown) >= len(shown)
     ending = (
         f"is down to {number(loss.values[worst.last + 1])} by {facts.at(loss.steps[worst.last + 1])}"
@@ -82,8 +84,8 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     )
     yield found(
         "warning" if grave else "note",
-        f"From {facts.at(first)} the loss jumps from about {number(worst.level)} to a peak of "
-        f"{number(worst.peak)}, and {ending}."
+        f"The loss jumps from about {number(worst.level)} to a peak of {number(worst.peak)} at "
+        f"{facts.at(top)}, and {ending}."
         + (f" It is the highest of {len(shown):,} or more spikes." if len(shown) > 1 else ""),
         *(advice if grave else [Do("Nothing, unless spikes grow more frequent.")]),
         spans=[loss.span(spike.onset, spike.last) for spike in shown[:50]],
@@ -102,7 +104,11 @@ def _wrecked_at_start(facts: Facts) -> Findings:
     loss = facts.loss
     accuracy, row = facts.run.signal("token_accuracy").finite.at(loss.steps), int(loss.values[:10].argmax())
     start, peak = loss.values[0], loss.values[row]
-    if facts.from_start and peak > max(2 * start, BLIND_GUESS) and accuracy[0] > max(0.2, 2 * accuracy[row]):
+    if (
+        facts.from_start
+        and peak > max(2 * start, outcomes.BLIND_GUESS)
+        and accuracy[0] > max(0.2, 2 * accuracy[row])
+    ):
         usual = usual_rates(facts)[2]
         yield found(
             "warning",

@@ -4,6 +4,8 @@ from functools import partial
 import numpy as np
 
 from runlore import outcomes
+from runlore.detect.trend import Trend
+from runlore.roles import Signal
 from runlore.rules._base import (
     DESCENDING,
     STUCK,
@@ -24,7 +26,7 @@ from runlore.words import number, percent
 
 @rule(
     DESCENDING,
-    needs=["loss"],
+    needs=["loss|eval_loss"],
     shows=STUCK,
     explains=["eval-frozen", "best-checkpoint-lost"],
     seen=True,
@@ -35,9 +37,10 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     Signature: The loss gains less than `min_fall`, from its very first rows too, and its noise could not hide
     three times that, or all its rows lie within twice that, or all evaluations within a quarter of it; or it
     stays that close to ln K for up to 12 classes, or a classifier settles there; or a language model ends its
-    plan within a sixth of the loss of a blind guess, or stalls where word frequencies alone put it; or DPO's
-    loss stays well above ln 2. In lines from mid-run, it is that of a guess or does not move at all. It is a
-    note in the first quarter of the plan, and where a held-out signal improves.
+    plan within a sixth of the loss of a blind guess, or stalls where word frequencies alone put it; or it
+    barely falls beside an accuracy under 10%; or DPO's loss stays well above ln 2. In lines from mid-run, it
+    is that of a guess or does not move at all. It is a note in the first quarter of the plan, and where a
+    held-out signal improves.
     Causes:
     - Too low a learning rate. If so, it is no higher than the lowest that is usual.
     - Too high a learning rate. If so, it is far above the usual.
@@ -57,6 +60,10 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
         return
     if not facts.from_start:
         raise Unchecked("the log lacks the start of the run")
+    held_out = next((one.only(one.finite) for one in facts.eval_losses if len(one.finite) > 3), None)
+    if held_out and len(loss) < 3 and loss.values.min(initial=math.inf) > 0.8 * held_out.values.min():
+        # A short run can end before its third logging step, and have evaluations alone to show.
+        loss = held_out if np.ptp(held_out.values) < 2 * min_fall * held_out.values[0] else loss
     require_rows(len(loss), 3, loss.name)
     trend, progress = facts.trend(loss), facts.progress
     early, late = (level.value for level in trend.thirds)
@@ -82,14 +89,19 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     # A guess among K classes loses ln K, so a few rows at that level are enough.
     chance = math.log(max(2, round(math.exp(min(late, 2.5)))))
     is_guess = facts.objective == "supervised" and np.abs(loss.values / chance - 1).max() < min_fall
-    thirds = f"The loss is {number(early)} over the first third of the log and {number(late)} over the last."
-    stall = _stall(facts)
-    if flat := thirds if is_flat or (is_spent and is_guess) else is_spent and _still(facts, min_fall):
+    subject = loss.name if loss.is_held_out else "The loss"
+    thirds = f"{subject} is {number(early)} over the first third of the log and {number(late)} over the last."
+    stall = None if loss.is_held_out else _stall(facts)
+    if flat := thirds if is_flat or (is_spent and is_guess) else is_spent and _still(facts, trend, min_fall):
         message = sign or flat
         better = outcomes.better_above(facts) or outcomes.creeping_down(facts)
         # A small gain of the first few evaluations alone excuses no long stall.
         if better and len(better) >= 30 and not outcomes.evidence_of_learning(facts):
             better = outcomes.better_above(facts, progress.last_step // 10)
+    elif weak := is_spent and _barely_begun(facts, loss, 2 * min_fall):
+        message, better = weak, None
+    elif loss.is_held_out:
+        return
     elif guess:
         message = (
             f"The loss starts at {number(loss.values[0])}, a blind guess among about {guess:,} tokens, "
@@ -173,12 +185,11 @@ def _stuck(facts: Facts) -> str | None:
     return None
 
 
-def _still(facts: Facts, min_fall: float) -> str | None:
+def _still(facts: Facts, trend: Trend, min_fall: float) -> str | None:
     """Evaluations are exact, so their range bounds any gain."""
     held_out = next((one.finite for one in facts.eval_losses), facts.loss[:0])
     if len(held_out) < 4 or held_out.steps[0] > facts.run.last_step / 4:
         return None
-    trend = facts.trend(facts.loss)
     if trend.was_better or not -5 * min_fall < trend.change < 0.2:
         return None
     if not np.ptp(held_out.values) < min_fall / 4 * held_out.values[0]:
@@ -186,6 +197,17 @@ def _still(facts: Facts, min_fall: float) -> str | None:
     return (
         f"{facts.eval_losses[0].name} stays between {number(held_out.values.min(), 4)} and "
         f"{number(held_out.values.max(), 4)} at all {len(held_out):,} evaluations."
+    )
+
+
+def _barely_begun(facts: Facts, loss: Signal, within: float) -> str | None:
+    """A small, steady gain is no learning if nine answers in ten stay wrong."""
+    accuracy, (first, last) = outcomes.accuracy(facts), loss.values[[0, -1]]
+    if not accuracy or accuracy.values.max() > 0.1 or not 2 < (1 - within) * first < last < 1.2 * first:
+        return None
+    return (
+        f"{loss.name if loss.is_held_out else 'The loss'} only goes from {number(first)} to {number(last)}, "
+        f"and {accuracy.name} never gets above {percent(accuracy.values.max())}."
     )
 
 

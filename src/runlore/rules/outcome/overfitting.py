@@ -139,7 +139,7 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
         )
         yield say(
             "warning",
-            f"{message} For that, {facts.score.name} only goes from {number(then, 4)} to {number(now, 4)}.",
+            f"{message} Meanwhile {facts.score.name} goes from {number(then, 4)} to {number(now, 4)}.",
             advice,
             holds=[epochs > 1.05 or None, None],
         )

@@ -13,7 +13,7 @@ from runlore.rules._base import (
     rule,
 )
 from runlore.series import Series
-from runlore.stats import final_stretch, mean, running_median, tail
+from runlore.stats import final_stretch, head, mean, running_median, tail
 from runlore.words import percent
 
 
@@ -53,6 +53,8 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Findings:
         return
     onset = final_stretch(running_median(clipped.values, max(3, len(clipped) // 10)) > min_share)
     onset = onset if onset < len(clipped) else int((clipped.values > min_share).argmax())
+    # A dip on the way does not change that the untrained policy was cut off too.
+    onset *= not (len(clipped) > 9 and mean(head(clipped.values, 0.15)) > min_share)
     severity: Severity = ("note", "warning", "error")[(share > 0.9) + (len(clipped) > 2)]
     longer = Set("max_completion_length", round(2 * cap)) if cap else Scale("max_completion_length", 2)
     yield found(

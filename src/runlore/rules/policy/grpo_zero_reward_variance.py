@@ -37,12 +37,13 @@ def grpo_zero_reward_variance(facts: Facts, *, min_share: float = 0.75) -> Findi
     onset = min(
         final_stretch(running_median(shares.values, max(3, len(shares) // 10)) >= min_share), len(shares) // 2
     )
-    is_solved, level = outcomes.improves(facts, facts.reward), mean(tail(facts.reward.values, 0.5))
+    is_solved, later = outcomes.improves(facts, facts.reward), shares[len(shares) // 2 :]
+    level = mean(facts.reward.at(later.steps[later.values >= later.values.max()]))
     is_brief = len(shares) < (5 if shares.values.min() == 1 else 10) and steps_covered(facts, shares) < 50
     yield found(
         "note" if is_brief and not is_verls else "error" if share > 0.98 and not is_solved else "warning",
         f"In the later half of the log, {percent(share)} of groups give all their samples the same "
-        f"reward{f' (mean {number(level)})' * bool(len(facts.reward))}, and so no gradient.",
+        f"reward{f' (about {number(level)})' * (level == level)}, and so no gradient.",
         *[Do("Stop here, or go on with harder prompts.")] * is_solved,
         spans=[shares.span(onset)],
         holds=[(abs(level) < 0.1 and not is_solved) or None, is_solved, None],
