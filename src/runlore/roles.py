@@ -70,7 +70,7 @@ _ASIDES = {
 # Scores that run from 0 to 1 or to 100, and others. Each with its direction, the more telling first.
 _SHARES = {
     **dict.fromkeys(["f1", "accuracy", "accuracies", "acc", "success", "exact", "em", "iou", "miou"], 1),
-    **dict.fromkeys(["dice", "map", "auc", "auroc", "matthews", "mcc", "pearson", "pearsonr"], 1),
+    **dict.fromkeys(["dice", "map", "auc", "auroc", "matthews", "mcc", "r2", "pearson", "pearsonr"], 1),
     **dict.fromkeys(["spearman", "spearmanr", "kappa", "bleu", "sacrebleu", "chrf", "meteor", "rouge"], 1),
     **dict.fromkeys(["rougel", "rougelsum", "qwk", "auprc"], 1),
     **dict.fromkeys(["ndcg", "mrr", "top", "prec"], 1),
@@ -135,7 +135,7 @@ def words(key: str) -> tuple[str, ...]:
     """Split at marks, spaces and capitals, in lower case."""
     key = re.sub(r"(?<![A-Za-z])v(?=loss|acc)", "val_", key[:200].replace("IoU", "Iou").replace("mAP", "Map"))
     found = (word.lower() for word in _WORD.findall(key))
-    plain = (word if word == "f1" else word.rstrip("0123456789") for word in found)
+    plain = (word if word in ("f1", "r2") else word.rstrip("0123456789") for word in found)
     return tuple({"losses": "loss", "accu": "acc"}.get(word, word) for word in plain)
 
 

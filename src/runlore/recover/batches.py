@@ -95,9 +95,9 @@ def _epoch_length(run: Run) -> _Epoch | None:
     # Most plans are whole epochs, which is the likeliest length if the rounding allows it.
     whole = (state.max_steps or 0) / max(round((state.max_steps or 0) / steps), 1)
     misfits, is_end = np.abs(series.steps / (whole or 1) - series.values), series.values % 1 == 0
-    # A live bar is a step ahead of its epoch.
+    # A live bar is a step or two ahead of its epoch.
     slack = 0.0051 + (
-        1 / (whole or 1) if state.epoch and run.last_step < (state.max_steps or 0) and len(series) == 1 else 0
+        2 / (whole or 1) if state.epoch and run.last_step < (state.max_steps or 0) and len(series) == 1 else 0
     )
     fits = whole and misfits[is_end if is_end.any() and whole < 50 else slice(None)].max() < slack
     return _Epoch(whole if fits else steps, until=until)

@@ -15,7 +15,7 @@ from runlore.words import count, listing, number, shorten
 _REPAIRS = {
     "abridged": "passed over a '...' among the rows",
     "byte-order-mark": "dropped a byte-order mark",
-    "colour-codes": "dropped colour codes",
+    "colour-codes": "dropped terminal codes",
     "damaged-lines": "passed over lines that are no rows",
     "decimal-commas": "took commas for decimal marks",
     "curly-quotes": "straightened curly quotes",

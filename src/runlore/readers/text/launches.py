@@ -20,6 +20,7 @@ from runlore.readers.timeline import as_run
 from runlore.readers.tracked import LINE
 from runlore.roles import is_held_out, is_training_row, role_of, words
 from runlore.run import Run, Source, State
+from runlore.series import Series
 from runlore.stats import Flags, Floats, mean
 
 # Columns that say what kind of row each is, and how many keys it has.
@@ -59,7 +60,10 @@ def are_trainers_rows(blocks: list[Block]) -> bool:
     """A loop of one's own can print its evaluations as dicts, and its training loss in words."""
     kinds = {*map(kind_of, blocks)} - {0}
     has_own_loss = any(
-        words(key) == ("train", "loss") for b in blocks if not b.shape.is_dict for key in b.values
+        words(key) == ("train", "loss")
+        for b in blocks
+        if len(b) > 1 and not b.shape.is_dict
+        for key in b.values
     )
     return bool(kinds) and not (kinds == {_EVALUATES} and has_own_loss)
 
@@ -67,7 +71,7 @@ def are_trainers_rows(blocks: list[Block]) -> bool:
 def trainer_runs(
     blocks: list[Block], bars: Bars, prose: Prose, lines: int, source: Source
 ) -> list[tuple[Run, list[Stretch]]]:
-    blocks = [block for block in blocks if kind_of(block)]
+    others, blocks = blocks, [block for block in blocks if kind_of(block)]
     printed = joined(
         [
             replace(
@@ -90,7 +94,25 @@ def trainer_runs(
         else:
             runs.append([launch])
     digits = 4 if any(block.shape.is_quoted for block in blocks) else None
-    return [(replace(_run(own, source), digits=digits), [launch.stretch for launch in own]) for own in runs]
+    return [
+        (
+            _with_closing_scores(replace(_run(own, source), digits=digits), others, own[-1].stretch),
+            [launch.stretch for launch in own],
+        )
+        for own in runs
+    ]
+
+
+def _with_closing_scores(run: Run, blocks: list[Block], launch: Stretch) -> Run:
+    """The example scripts evaluate once after training, and print a line for each result."""
+    later = (block.between(launch.rows[-1], launch.end) for block in blocks if len(block.values) == 1)
+    closing = {
+        key: Series(np.array([run.last_step]), values[:1])
+        for block in later
+        for key, values in block.values.items()
+        if len(values) and key.startswith("eval_") and role_of(key) and run.summaries
+    }
+    return replace(run, metrics={**run.metrics, **{k: v for k, v in closing.items() if k not in run.metrics}})
 
 
 def _is(table: Table, kind: int) -> Flags:
@@ -124,6 +146,8 @@ def _merged(table: Table) -> Table:
     """LLaMA-Factory prints each row through two loggers, with different keys. The fuller one is the finer."""
     widths = table.dense(_WIDTH)
     again = _as_above(table, ["loss", "epoch", "step"]) & table.having(["loss"]) & table.having(["epoch"])
+    rates = table.dense("learning_rate")
+    again[1:] &= ~(np.abs(np.diff(rates)) > 1e-3 * rates[1:])
     if not (again := again & (np.diff(widths, prepend=widths[0]) != 0)).any():
         return table
     rows = (~again).cumsum() - 1

@@ -66,7 +66,7 @@ class Scanner:
         self._rows = self._values = 0
         # The last few headers, the last split named alone, and the last line under each.
         self._headers: list[Shape] = []
-        self._split, self._split_line, self._table_line = "", -1, -2
+        self._split, self._split_line, self._header_line, self._table_line = "", -1, -2, -2
         self._recent: list[str] = []
 
     def finished(self, rest: str) -> "Scanner":
@@ -141,9 +141,11 @@ class Scanner:
             shape = (kind := self._kinds[code]).shape
             context: Shape | str | None = None
             if shape.header:
+                self._header_line = line
                 self._headers = [shape, *(other for other in self._headers[:8] if other is not shape)]
             elif shape.cells:
-                context = next((header for header in self._headers if fits(header.header, shape.cells)), None)
+                follows = line - 1 in (self._header_line, self._table_line)
+                context = next((one for one in self._headers if fits(one.header, shape.cells, follows)), None)
                 context = context or usual_header(shape.cells)
                 if not context and line == self._table_line + 1:
                     self.repairs.append("damaged-lines")

@@ -190,9 +190,9 @@ def _scalar(cell: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def fits(header: tuple[str, ...], cells: tuple[str, ...]) -> bool:
+def fits(header: tuple[str, ...], cells: tuple[str, ...], is_in_table: bool = False) -> bool:
     """Tables can take turns, as Ultralytics' do. A count such as 3/40 stands only under a counter."""
-    if _has_index(header, cells) or _lacks_scores(header, cells):
+    if _has_index(header, cells) or (is_in_table and _class_scores(header, cells)):
         return True
     is_count = bool(_CELL.fullmatch(cells[0])) if is_counter(header[0]) else "/" not in cells[0]
     return len(header) == len(cells) and is_count
@@ -208,18 +208,11 @@ def usual_header(cells: tuple[str, ...]) -> Shape | None:
     return next((Shape(header=tuple(header.split()), text=header) for header in headers), None)
 
 
-def _lacks_scores(header: tuple[str, ...], cells: tuple[str, ...]) -> bool:
-    """The Trainer leaves no gap for a score that an evaluation lacks."""
-    is_trainers = header[1:3] == ("Training Loss", "Validation Loss")
-    return is_trainers and 3 < len(cells) < len(header) and bool(_CELL.fullmatch(cells[0]))
-
-
-def _in_place(header: tuple[str, ...], cells: tuple[str, ...]) -> tuple[str, ...]:
-    """The cells that surely stand under their names. It is a class's score, as "Loc f1", that can lack."""
-    if not _lacks_scores(header, cells):
-        return cells[-len(header) :]
-    of_classes = [place for place, name in enumerate(header) if place > 2 and " " in name]
-    return cells[: of_classes[0] if len(of_classes) >= len(header) - len(cells) else 3]
+def _class_scores(header: tuple[str, ...], cells: tuple[str, ...]) -> int:
+    """Where a short row's scores of single classes begin, as "Loc f1". The Trainer leaves no gap for one."""
+    places = [place for place, name in enumerate(header) if place > 2 and " " in name]
+    is_trainers = header[1:3] == ("Training Loss", "Validation Loss") and _CELL.fullmatch(cells[0])
+    return places[0] if is_trainers and 0 < len(header) - len(cells) <= len(places) else 0
 
 
 def _has_index(header: tuple[str, ...], cells: tuple[str, ...]) -> bool:
@@ -230,7 +223,8 @@ def _has_index(header: tuple[str, ...], cells: tuple[str, ...]) -> bool:
 def under(header: Shape, cells: Shape) -> Shape:
     """A line of bare values, with the names that its table's header gives them."""
     slots, is_after_evaluation = dict[str, Slot](), False
-    for name, cell in zip(header.header, _in_place(header.header, cells.cells), strict=False):
+    in_place = cells.cells[: _class_scores(header.header, cells.cells)] or cells.cells[-len(header.header) :]
+    for name, cell in zip(header.header, in_place, strict=False):
         if not name and header.header[1:2] == ("Training Loss",):
             continue
         is_evaluation = is_held_out(name) and direction_of(name) < 0

@@ -131,7 +131,7 @@ def from_loose_fit(curve: Curve | None, rates: Observed, run: Run, from_start: b
         recipe["learning_rate"] = Setting(float(f"{rates.values.max():.4g}"), "estimate", why)
         if run.has_steps and rates.top and len(rates) > 3:
             recipe["warmup_steps"] = Setting(
-                int(rates.steps[rates.top]), "estimate", "where the rate first peaks"
+                int(rates.steps[rates.top]), "estimate", "or fewer: the step of the highest rate"
             )
     return recipe
 
