@@ -22,7 +22,7 @@ BLIND_GUESS = 12.5
 # A few classes, or the candidates of a contrastive batch.
 _EXACT_CLASSES = (*range(2, 21), *(2**n for n in range(5, 19)))
 _CHANCE_LEVELS = {"auc": 0.5, "auroc": 0.5} | dict.fromkeys(
-    ["pearson", "pearsonr", "spearman", "spearmanr", "matthews", "mcc", "kappa"], 0.0
+    ["pearson", "pearsonr", "spearman", "spearmanr", "matthews", "mcc", "kappa", "r2"], 0.0
 )
 
 
@@ -95,6 +95,7 @@ def useless_level(facts: Facts) -> str | None:
         if share < 1.24 / classes and abs(held_out.values.min() / math.log(classes) - 1) < 0.04:
             return f"{shares.name} and its loss are about those of a guess among {classes} classes"
     is_language = facts.run.is_trainers and len(facts.loss) and 9 < facts.loss.values[0] < 20
+    is_language = is_language and score.measure != "f1"
     last = held_out.values[-1] if held_out else mean(tail(facts.loss.values, 0.1))
     last = last if not held_out or held_out.values.min() > 0.9 * last else 0
     ending = f"{facts.eval_losses[0].name if held_out else 'its loss'} ends near {number(last, 2)}"
@@ -122,13 +123,16 @@ def better_above(facts: Facts, since: int = 0) -> Signal | None:
 
 def unharmed_loss(facts: Facts, since: int) -> Signal | None:
     """A held-out loss, taken as often as the training loss, that falls at every row from this step on."""
-    dense = (one for one in facts.eval_losses if one.interval <= facts.loss.interval)
-    rows = (
-        (one, one.values[-max(3, len(one.between(since))) :]) for one in dense if one.between(since, since)
-    )
-    return next(
-        (one for one, v in rows if len(v) > 2 and one.between(since + 1) and (np.diff(v) < 0).all()), None
-    )
+    for signal in facts.eval_losses:
+        values = signal.values[-max(3, len(signal.between(since))) :]
+        is_dense = (
+            signal.interval <= facts.loss.interval and len(signal.between(since, since + signal.interval)) > 1
+        )
+        # A training loss far above both is a blow-up, whatever else is logged.
+        is_near = facts.loss.between(since).values.max(initial=0) < max(5 * values[-1], facts.loss.values[0])
+        if is_dense and is_near and len(values) > 2 and (np.diff(values) < 0).all():
+            return signal
+    return None
 
 
 def creeping_down(facts: Facts) -> Signal | None:
@@ -373,7 +377,9 @@ def no_better_than_chance(facts: Facts) -> Signal | None:
         if len(score) > 1 and score.measure in _CHANCE_LEVELS:
             # The correlation of a constant is NaN.
             offsets = np.nan_to_num(score.values / (score.full_scale or 1) - _CHANCE_LEVELS[score.measure])
-            if len(score.finite) and np.abs(offsets).max() < (0.05 if len(score) > 3 else 1e-9):
+            # "R2" is also short for ROUGE-2, which is often that low but never below 0.
+            is_told = len(score.finite) and (score.measure != "r2" or offsets.min() < 0)
+            if is_told and np.abs(offsets).max() < (0.05 if len(score) > 3 else 1e-9):
                 return score
     return None
 
@@ -382,7 +388,11 @@ def at_chance(facts: Facts) -> bool:
     """Whether accuracy and loss are both those of a guess, and neither moves. One in K is right at ln K."""
     score = accuracy(facts) or (accuracy(facts, of_training=True) if not facts.scores else None)
     loss = facts.loss or next(iter(facts.eval_losses), facts.loss)
-    if not score or len(loss.finite) < 2 or gain(facts, score) > _GOOD_SCORE_GAIN:
+    if not score or len(loss.finite) < 2:
+        return False
+    # Among few classes a share drifts by some points while the loss stays that of a guess.
+    is_still = facts.eval_losses and not any(improves(facts, one) for one in facts.eval_losses)
+    if gain(facts, score) > (_GOOD_SCORE_GAIN if is_still else 0):
         return False
     share, level = mean(tail(score.values, 0.5)), mean(tail(loss.finite.values, 0.3))
     guess = -float(np.log(share))

@@ -190,3 +190,73 @@ def test_beta_is_read_from_the_rows_whose_rewards_tie():
         "loss": lambda s: 0.04 * (0.05 + s / 4000) + (0 if is_tied(s) else 0.03 + 0.01 * math.sin(s)),
     }
     assert explain(grpo_state(metrics=metrics)).recipe["beta"].value == 0.04
+
+
+def scored(name, *columns):
+    return table(*columns).replace("Accuracy", name)
+
+
+FITTING = (1.4, 0.9, 0.6, 0.4, 0.3, 0.2)
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (
+            scored("R2", (1.7, 1.3, 1.3, 1.3), (1.32, 1.3, 1.3, 1.3), (-0.02, -0.01, -0.004, 0)),
+            "constant-prediction",
+        ),
+        (scored("R2", (3, 2.5, 2.2, 2), (2.8, 2.4, 2.2, 2.1), (0.01, 0.02, 0.03, 0.04)), "unclear"),
+        (
+            scored("Bleu", FITTING, (2.2, 1.9, 1.8, 1.87, 1.95, 2.02), (12, 17, 19, 18.5, 18, 17.4)),
+            "overfitting",
+        ),
+        (
+            table((1.3, 1.2, 1.15, 1.1, 1.05), (1.25, 1.2, 1.15, 1.11, 1.08), (0.44, 0.47, 0.5, 0.52, 0.53)),
+            "healthy",
+        ),
+        (table((2.1, 1.8, 0, 0, 0), (2, 1.8, 1.79, 1.7951, 1.7952)), "nan-shown-as-zero-loss"),
+        (table((1, 0.9, 9, 25, 60), (1, 0.9, 0.8999, 0.8998, 0.8997)), "divergence"),
+        (table((0.0002, 0.0003, 0.0009), (0.031, 0.0309, 0.032)), "unclear"),
+        (table(["No log"] * 4, (0.152, 0.149, 0.15, 0.151), (0.952, 0.955, 0.956, 0.957)), "unclear"),
+    ],
+)
+def test_a_score_and_the_size_of_a_loss_tell_a_fault_from_its_look_alike(log, expected):
+    report = explain(log)
+    assert (alarms(report) or {report.outcome}) == {expected}
+
+
+def test_numbers_below_a_table_are_not_its_rows():
+    header = "Epoch\tTraining Loss\tValidation Loss\tMacro F1\tMacro Recall\tMacro Precision\n"
+    cells = "".join(f"{n}\t{1 / n}\t{1.1 / n}\t0.8\t0.8\t0.8\n" for n in (1, 2, 3))
+    run = explain(f"{header}{cells}\nConfusion matrix\n40 0 0 1\n0 38 0 2\n1 0 44 0\n0 0 3 29\n").run
+    assert run["loss"].steps.tolist() == [1, 2, 3]
+
+
+def test_held_out_rewards_alone_show_the_chosen_answers_sinking():
+    header = "Step\tTraining Loss\tValidation Loss\tRewards/chosen\tRewards/rejected\n"
+    cells = "".join(
+        f"{100 * n}\t{0.7 - n / 30}\t{0.68 - n / 40}\t{-0.9 * n}\t{-1.2 * n}\n" for n in range(1, 7)
+    )
+    assert alarms(explain(header + cells)) == {"dpo-chosen-falling"}
+
+
+def test_the_example_scripts_closing_evaluation_is_read():
+    printed = "".join(
+        f"{{'loss': {2 / n}, 'learning_rate': {4 - n}e-05, 'epoch': {n}.0}}\n" for n in (1, 2, 3)
+    )
+    closing = "{'train_runtime': 60.0, 'train_steps_per_second': 5.0, 'train_loss': 1.2, 'epoch': 3.0}\n"
+    results = "***** eval metrics *****\n  epoch = 3.0\n  eval_accuracy = 0.8125\n  eval_loss = 0.71\n"
+    run = explain(printed + closing + results).run
+    assert (run["eval_loss"].values.tolist(), run["eval_accuracy"].values.tolist()) == ([0.71], [0.8125])
+
+
+def test_a_checkpoint_is_not_called_waste_beside_a_better_held_out_loss():
+    report = explain(table((0.2, 0.9, 1.6, 1.7, 1.7), (0.3, 0.25, 1.5, 1.7, 1.7)))
+    assert "By eval_loss alone, epoch 2 is better." in report.salvage.advice
+
+
+def test_a_loss_that_was_lower_early_on_is_told_to_lower_its_rate():
+    metrics = {"loss": noisy(lambda s: 0.9 if 20 < s < 50 else 1.09, 0.003), "learning_rate": None}
+    (fault,) = explain(make_state(total=4000, metrics=metrics)).faults
+    assert fault.rule == "not-learning" and "lower" in fault.advice

@@ -137,7 +137,7 @@ def _plainly_falls(curve: Curve) -> bool:
     # However a loss near zero scatters, it is a small part of where it began.
     rebound = min(float((heights - np.minimum.accumulate(heights)).max()), 1)
     # An evaluation is the true score of its checkpoint, where a row of training is a mean of samples.
-    least = 0.035 if curve.is_held_out else max(0.1, 0.8 / math.sqrt(curve.series.interval or 1))
+    least = 0.035 if curve.is_held_out else max(0.1, 0.5 / rows, 0.8 / math.sqrt(curve.series.interval or 1))
     return bool(lead > max(least, 2 * rebound)) or falls_in_order(heights)
 
 

@@ -81,9 +81,8 @@ def shorter_warmup(facts: Facts, steps: int | None) -> list[Action]:
 def shorter_run(facts: Facts, steps: int, gloss: str = "") -> list[Action]:
     """By `max_steps`, which overrides `num_train_epochs`, and with a warmup that still fits."""
     if facts.run.counts_epochs:
-        counts_from_zero = (
-            bool(facts.loss.between(0, 0)) or (facts.progress.epochs or 0) >= facts.run.last_step + 1
-        )
+        is_longer = facts.progress.status == "finished" and (facts.progress.epochs or 0) > facts.run.last_step
+        counts_from_zero = is_longer or bool(facts.loss.between(0, 0))
         return [Set("num_train_epochs", max(1, steps + counts_from_zero))]
     if (
         not facts.run.has_steps

@@ -16,7 +16,7 @@ from runlore.outcomes import (
 from runlore.recover import Facts
 from runlore.recover.progress import STREAMING_EPOCHS
 from runlore.report import Finding, NotChecked, Outcome
-from runlore.roles import TRAINING_WORDS, Signal, is_loss_term, role_of, words
+from runlore.roles import TRAINING_WORDS, Signal, is_held_out, is_loss_term, role_of, words
 from runlore.stats import mean
 from runlore.words import count, listing, number
 
@@ -77,7 +77,7 @@ def _reservation(facts: Facts, findings: Sequence[Finding], signal: Signal) -> s
     held_out = next((one for one in (facts.score, *facts.eval_losses) if len(one.finite) > 1), None)
     if held_out and not signal.is_held_out and facts.trend(held_out).change >= 0:
         return f" But {held_out.name} shows no gain."
-    if not (facts.eval_losses or facts.scores) and _may_be_rote(facts, signal):
+    if not any(map(is_held_out, facts.run.metrics)) and _may_be_rote(facts, signal):
         return " With nothing held out, that may be rote learning."
     if not (held_out or facts.run.is_trainers) and (key := _rebounding_term(facts)):
         return f" But {key} falls and then climbs. If it is held out, pass `--metric '{key}=eval_loss'`."

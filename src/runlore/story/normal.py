@@ -74,7 +74,7 @@ def _of_losses(facts: Facts, faults: set[str]) -> Iterator[str]:
     held_out = facts.eval_losses[0].finite if facts.eval_losses else loss[:0]
     beside = mean(tail(loss.between(0, held_out.steps[-1]).values, 0.05)) if len(held_out) else math.nan
     if len(held_out) and max(0.05, 0.85 * beside) < held_out.values[-1] < 0.95 * beside:
-        yield "A last held-out loss a little below the training loss is normal: dropout is off there."
+        yield "A last held-out loss a little below the training loss is normal: any dropout is off there."
     if loss.values[0] > 100 and any(score.measure in ("wer", "cer") for score in facts.scores):
         yield "A loss in the hundreds is normal for CTC, which sums over each clip."
 

@@ -5,8 +5,8 @@ import numpy as np
 
 from runlore.rules._base import DESCENDING, Do, Facts, Findings, found, rule
 from runlore.rules._settings import evaluate_by_steps
-from runlore.stats import mean, median
-from runlore.words import count, percent
+from runlore.stats import mean
+from runlore.words import percent
 
 _MOST_EPOCHS = 30
 
@@ -38,10 +38,10 @@ def epoch_staircase(facts: Facts, *, min_drop: float = 0.1) -> Findings:
         ):
             drops[loss.span(edges[2] - 1, edges[2])] = 1 - after / before
     if drops and 3 * len(drops) >= ends:
+        (_, step), drop = max(drops.items(), key=lambda item: item[1])
         message = (
-            f"The loss steps down as the model meets examples again, most clearly at "
-            f"{count(len(drops), 'epoch end')}: by about {percent(median(np.array(list(drops.values()))))} "
-            "from one quarter of an epoch to the next. By itself that is normal."
+            f"The loss steps down as the model meets examples again: at {facts.at(step)}, for one, by about "
+            f"{percent(drop)} from one quarter of an epoch to the next. By itself that is normal."
         )
         advice = (
             []

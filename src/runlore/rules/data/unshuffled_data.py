@@ -47,6 +47,7 @@ def unshuffled_data(facts: Facts, *, min_shift: float = 0.2, min_score: float = 
         (2 * slack * max(per_epoch, 1)) ** repeats < 0.2 and 3 * repeats >= len(epochs) and per_epoch <= most
     )
     jumps_up = sum(moves[step] > 0 for step in epochs) > 1 and loss.values[5:].max() < 4 * median(loss.values)
+    jumps_up &= per_epoch <= 5
     # Jumps that come with bursts of the gradient are instability.
     norm = facts.run.signal("grad_norm").finite
     jumps_up &= not any(

@@ -60,17 +60,16 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
         if rate > 1.4 * high or is_low
         else [Scale("learning_rate", 1 / 4)] * was_good
     )
+    start = rows.span(onset)[0]
+    if facts.from_start and not was_good:
+        start = min(int(facts.run.counts_epochs), start)
     yield found(
         "note" if outcomes.is_too_soon(facts) and not was_good else "error",
         message,
         *change,
         *(shorter_warmup(facts, facts.progress.planned_steps) if is_high and not facts.warmup_end else []),
         Do(f"Check a few outputs and labels by eye{', and count each class' * may_be_skewed}."),
-        spans=[
-            rows.span(onset)
-            if was_good
-            else (min(int(facts.run.counts_epochs), rows.span()[0]), rows.span()[1])
-        ],
+        spans=[(start, rows.span()[1])],
         holds=[
             is_high or (None if rate > low or not rate else False),
             is_low or (None if rate <= low else False),
@@ -78,7 +77,11 @@ def constant_prediction(facts: Facts, *, min_evaluations: float = 3) -> Findings
             (bool(accuracy and accuracy.values[-1] > 0.85) or None) if may_be_skewed else False,
             None if may_be_misscored else False,
         ],
-        good_until=outcomes.best_step(score) if was_good else None if may_be_misscored else 0,
+        good_until=outcomes.best_step(score)
+        if was_good
+        else None
+        if may_be_misscored or not facts.from_start
+        else 0,
         doubt=True,
         metric=score.name,
         value=rows.values[-1],
@@ -137,6 +140,9 @@ def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
         is_settled = not mean(tail(later, 0.3)) < 0.9 * mean(head(later, 0.3))
         if is_blank and is_settled and len(same) >= least and facts.progress.status == "finished":
             return score, onset, f"{exactly}, to the end of the run."
+        plateau = later[len(later) // 3 :]
+        if is_blank and len(same) >= 3 * least and len(plateau) > 3 and np.ptp(plateau) < 0.02 * plateau[0]:
+            return score, onset, f"{exactly}, and the loss stays near {number(median(plateau))}."
     if blind := outcomes.no_better_than_chance(facts):
         level = number(round(float(np.nan_to_num(blind.values).mean()), 2))
         return (

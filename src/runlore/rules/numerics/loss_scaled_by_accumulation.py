@@ -76,11 +76,13 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Find
         if steps and (steps.certainty in ("given", "exact") or 0.7 < (factor or 0) / steps.value < 1.3)
         else ""
     )
+    # Before transformers 5 the loss was logged with four decimals.
+    is_later = facts.release.since(4, 48) or bool((np.abs(loss.values - loss.values.round(4)) > 1e-6).any())
     yield found(
         "warning",
         f"{sign}.{known}",
-        *[Do("Divide a custom loss by `num_items_in_batch`.")] * facts.release.since(4, 48),
-        holds=[False if facts.release.since(4, 48) else None, None],
+        *[Do("Divide a custom loss by `num_items_in_batch`.")] * is_later,
+        holds=[False if is_later else None, None],
         factor=factor,
     )
 

@@ -52,7 +52,7 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     every = spikes(loss.values, min_ratio, min_score)
     if not every:
         yield from _wrecked_at_start(facts)
-    if facts.objective in PREFERENCE:
+    if facts.objective in PREFERENCE and loss.interval <= 2:
         # One pair that is ranked wrongly lifts a small batch's loss from near 0 to several times ln 2.
         every = [spike for spike in every if spike.peak > 10 * math.log(2) or spike.last > spike.first + 1]
     gross = [spike for spike in every if spike.is_gross]

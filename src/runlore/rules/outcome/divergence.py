@@ -72,6 +72,12 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     else:
         yield from _in_few_rows(facts)
         return
+    if any(
+        climb.end.value < 0.1 * one.finite.values.min(initial=math.inf) < math.inf
+        for one in facts.eval_losses
+    ):
+        # A loss that is still a small part of the held-out one has only moved about near zero.
+        return
     onset, best = int(loss.steps[climb.onset]), int(loss.steps[(climb.best.first + climb.best.end - 1) // 2])
     # Held-out loss also improves on the way back from a blow-up, which does not excuse the blow-up.
     better = outcomes.better_above(facts, step_before(loss, climb.onset))

@@ -77,8 +77,9 @@ def nan_shown_as_zero_loss(facts: Facts, *, min_rows: float = 3) -> Findings:
     # A loss that really reached zero leaves small gradients that still vary.
     late, earlier = norms.finite.values[-20:], norm.finite.between(0, step_before(loss, onset)).values
     converged = len(set(late.tolist())) > 1 and not median(late) > 0.1 * median(earlier)
-    # NaN weights give no held-out loss.
-    converged |= any(len(set(one.finite.between(dead.steps[0]).values)) > 1 for one in facts.eval_losses)
+    # So does it leave a small held-out loss.
+    held_out = next((one.finite.between(dead.steps[0]).values for one in facts.eval_losses), late[:0])
+    converged |= len(set(held_out.tolist())) > 1 and bool(held_out.max() < 0.1 * loss.values[0])
     before = loss[max(0, onset - 3) : onset].finite.values
     sudden = len(before) and min(5 * before[-1], median(before)) > _ORDINARY_LOSS
     # In reinforcement learning, a rightly zero loss beside an overflow or two is fp16 finding its scale.

@@ -5,6 +5,7 @@ import numpy as np
 
 from runlore import outcomes
 from runlore.detect.trend import Trend
+from runlore.report import Action
 from runlore.roles import Signal
 from runlore.rules._base import (
     DESCENDING,
@@ -43,7 +44,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     held-out signal improves.
     Causes:
     - Too low a learning rate. If so, it is no higher than the lowest that is usual.
-    - Too high a learning rate. If so, it is far above the usual.
+    - Too high a learning rate. If so, it is far above the usual, or the loss was lower early on.
     - Few weights are trained, or they are held in bf16, which loses small updates.
     - The labels do not go with the inputs.
     Fix: Bring `learning_rate` into the usual range. Count the trainable weights, and decode one batch.
@@ -83,6 +84,7 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     )
     is_flat = (
         (trend.is_flat(min_fall) or is_narrow)
+        and not loss.is_held_out
         and -min_fall * done < trend.change < 0.2
         and not trend.was_better
     )
@@ -125,17 +127,25 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
     else:
         rate, (_, low, high) = facts.peak_rate, usual_rates(facts)
         is_low, is_high = 0 < rate < high and trend.change < 0.05 and not stall, rate > 4 * high
-        is_low &= facts.run.is_trainers or rate <= low
-        change = [Set("learning_rate", float(f"{max(10 * rate, low) if low < high else low:.1g}"))] * is_low
+        dip, last = trend.curve.lowest(2), trend.thirds[1]
+        has_collapsed = dip.end <= len(loss) / 3 and last.height - dip.height > 0.06 and last.above(dip) > 6
+        is_low &= (facts.run.is_trainers or rate <= low) and not has_collapsed
+        change: list[Action] = (
+            [Set("learning_rate", float(f"{max(10 * rate, low) if low < high else low:.1g}"))]
+            if is_low
+            else [Set("learning_rate", high)]
+            if is_high
+            else [Scale("learning_rate", 1 / 3)] * has_collapsed
+        )
         yield say(
             "warning",
             message,
-            *change or [Set("learning_rate", high)] * is_high,
+            *change,
             *_checks(facts),
             spans=[loss.span()],
             holds=[
                 (rate <= low or None) if is_low else False if rate else None,
-                is_high or (False if rate else None),
+                is_high or has_collapsed or (False if rate else None),
                 None,
                 None,
             ],
@@ -190,7 +200,7 @@ def _still(facts: Facts, trend: Trend, min_fall: float) -> str | None:
     held_out = next((one.finite for one in facts.eval_losses), facts.loss[:0])
     if len(held_out) < 4 or held_out.steps[0] > facts.run.last_step / 4:
         return None
-    if trend.was_better or not -5 * min_fall < trend.change < 0.2:
+    if trend.was_better or not -3 * min_fall < trend.change < 0.2:
         return None
     if not np.ptp(held_out.values) < min_fall / 4 * held_out.values[0]:
         return None
@@ -202,7 +212,13 @@ def _still(facts: Facts, trend: Trend, min_fall: float) -> str | None:
 
 def _barely_begun(facts: Facts, loss: Signal, within: float) -> str | None:
     """A small, steady gain is no learning if nine answers in ten stay wrong."""
-    accuracy, (first, last) = outcomes.accuracy(facts), loss.values[[0, -1]]
+    accuracy, first, last = (
+        outcomes.accuracy(facts),
+        facts.trend(loss).first.value,
+        facts.trend(loss).latest.value,
+    )
+    if any(outcomes.gain(facts, one) > within for one in (loss, *facts.eval_losses)):
+        return None
     if not accuracy or accuracy.values.max() > 0.1 or not 2 < (1 - within) * first < last < 1.2 * first:
         return None
     return (

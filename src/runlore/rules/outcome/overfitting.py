@@ -35,10 +35,10 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
 
     Signature: Held-out loss ends `min_rise` above its lowest, beyond its noise, and the model fits its
     training data ever closer. It is a warning if two evaluations show it. The rise must be several times that
-    large where it is noisy, where only the last evaluation shows it, or where a task's score holds; half is
-    enough where it rose three times in a row, to above its first value. It is a note if the score gains
-    enough meanwhile, or if early stopping ended the run before the loss rose by half. Without evaluation, 10
-    epochs that end near zero loss get a note.
+    large where it is noisy, where only the last evaluation shows it, or where a task's score does not fall
+    with it; half is enough where it rose three times in a row, to above its first value. It is a note if the
+    score gains enough meanwhile, or if early stopping ended the run before the loss rose by half. Without
+    evaluation, 10 epochs that end near zero loss get a note.
     Causes:
     - Too many passes over too little data. If so, the rise comes as the model sees the data again.
     - Too high a learning rate, or held-out data unlike the training data. If so, the rise comes within the
@@ -169,14 +169,16 @@ def _margin(facts: Facts, signal: Signal, rise: Setback, best: int) -> float:
     is_sure = rise.score > 3 or outcomes.climbs_steadily(facts, signal)
     is_sure |= outcomes.never_as_good_again(facts, signal, 0.05)
     is_all_lost = values[-1] > values[0] and len(values) > 2 and is_sure
+    fell = facts.score.direction * (mean(score.values[-1:]) - mean(score.between(best, best).values)) < 0
     if not outcomes.is_confirmed(facts, signal, rise):
         # The last evaluation alone may be an unlucky one, unless the score fell with it.
-        fell = facts.score.direction * (mean(score.values[-1:]) - mean(score.between(best, best).values)) < 0
         return 2.5 if is_all_lost and (fell or not facts.scores) else math.inf
     if not facts.scores:
         return 1 if is_sure else 4
     if all(outcomes.never_as_good_again(facts, one, 0.02) for one in (signal, facts.score)):
         return 1
+    if outcomes.climbs_steadily(facts, signal) and fell and facts.trend(facts.score).setback.size > 0.01:
+        return 1.5
     return 2.5 if is_all_lost else 4.5
 
 

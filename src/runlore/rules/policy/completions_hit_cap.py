@@ -13,7 +13,7 @@ from runlore.rules._base import (
     rule,
 )
 from runlore.series import Series
-from runlore.stats import final_stretch, head, mean, running_median, tail
+from runlore.stats import final_stretch, head, mean, running_median, tail, true_spans
 from runlore.words import percent
 
 
@@ -31,7 +31,7 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Findings:
 
     Signature: Over the later half of three rows or more, `completions/clipped_ratio` is above `min_share`;
     above 0.9, one row is enough. In older logs, the mean length sits within 2% of a round cap, or 8% of one
-    that it reaches more than once. A greatest length that comes five times is a cap too.
+    that it reaches more than once. A greatest length that it comes back to five times is a cap too.
     Causes:
     - The cap is too small for the task, or the turn's end token is not the EOS. If so, it is so from the
       start.
@@ -44,7 +44,9 @@ def completions_hit_cap(facts: Facts, *, min_share: float = 0.5) -> Findings:
         lengths = facts.run.signal("completion_length").finite
         require_rows(len(lengths), 5, "completions/mean_length")
         times = (lengths.values == (cap := float(lengths.values.max()))).sum()
-        if cap < 32 or (cap % 32 and cap % 50 and (times < 5 or cap % 1 or times == len(lengths))):
+        # A policy can also settle on one length, but then it stays there.
+        is_ceiling = not cap % 1 and len(true_spans(lengths.values == cap)) >= 5
+        if cap < 32 or (cap % 32 and cap % 50 and not is_ceiling):
             return
         # A round mean that comes once may be chance.
         near = 0.92 if times > 1 else 0.98

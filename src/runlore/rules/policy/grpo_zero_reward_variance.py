@@ -38,14 +38,16 @@ def grpo_zero_reward_variance(facts: Facts, *, min_share: float = 0.75) -> Findi
         final_stretch(running_median(shares.values, max(3, len(shares) // 10)) >= min_share), len(shares) // 2
     )
     is_solved, later = outcomes.improves(facts, facts.reward), shares[len(shares) // 2 :]
-    level = mean(facts.reward.at(later.steps[later.values >= later.values.max()]))
+    # Only where a row is one group, or all of its groups tie, is its mean that of the ties.
+    is_whole = not (later.values % 1).any()
+    level = mean(facts.reward.at(later.steps[later.values == 1] if is_whole else later.steps))
     is_brief = len(shares) < (5 if shares.values.min() == 1 else 10) and steps_covered(facts, shares) < 50
     yield found(
         "note" if is_brief and not is_verls else "error" if share > 0.98 and not is_solved else "warning",
         f"In the later half of the log, {percent(share)} of groups give all their samples the same "
-        f"reward{f' (about {number(level)})' * (level == level)}, and so no gradient.",
+        f"reward{f' (about {number(level)})' * (is_whole and level == level)}, and so no gradient.",
         *[Do("Stop here, or go on with harder prompts.")] * is_solved,
         spans=[shares.span(onset)],
-        holds=[(abs(level) < 0.1 and not is_solved) or None, is_solved, None],
+        holds=[not is_solved if abs(level) < 0.1 else False if level > 0.5 else None, is_solved, None],
         share=share,
     )

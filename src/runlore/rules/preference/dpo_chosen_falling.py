@@ -3,7 +3,12 @@ from runlore.stats import head, mean, tail
 from runlore.words import number
 
 
-@rule(["dpo"], needs=["chosen_reward", "rejected_reward"], shows=WORSE, seen=True)
+@rule(
+    ["dpo"],
+    needs=["chosen_reward|eval_rewards/chosen", "rejected_reward|eval_rewards/rejected"],
+    shows=WORSE,
+    seen=True,
+)
 def dpo_chosen_falling(facts: Facts, *, min_fall: float = 2, min_growth: float = 0.5) -> Findings:
     """The preferred answers become less likely too, only more slowly than the rejected ones.
 
@@ -15,10 +20,12 @@ def dpo_chosen_falling(facts: Facts, *, min_fall: float = 2, min_growth: float =
     Fix: Read samples from a few checkpoints. Lower `learning_rate`, or add a supervised term to the loss.
     Harmless: Mildly negative rewards, and those of ORPO and SimPO, which are negative by construction.
     """
-    chosen, logps = facts.run.signal("chosen_reward").finite, facts.run.signal("chosen_logp")
-    late, rejected = (
-        mean(tail(side.values, 0.2)) for side in (chosen, facts.run.signal("rejected_reward").finite)
-    )
+    # A notebook's table has the held-out rewards alone.
+    side = "" if facts.run.signal("chosen_reward") else "eval_"
+    chosen = (facts.run.signal("chosen_reward") or facts.run["eval_rewards/chosen"]).finite
+    others = (facts.run.signal("rejected_reward") or facts.run["eval_rewards/rejected"]).finite
+    logps = facts.run.signal("chosen_logp")
+    late, rejected = mean(tail(chosen.values, 0.2)), mean(tail(others.values, 0.2))
     # Rewards that were as low from the first step are not measured against the starting policy.
     if not rejected < late < -min_fall / 4 or (
         facts.from_start and chosen.steps[0] <= 10 and chosen.values[0] < late / 2
@@ -34,7 +41,7 @@ def dpo_chosen_falling(facts: Facts, *, min_fall: float = 2, min_growth: float =
     )
     yield found(
         "warning" if is_grave else "note",
-        f"rewards/chosen averages {number(late)} over the last fifth of the log (rejected: "
+        f"{side}rewards/chosen averages {number(late)} over the last fifth of the log (rejected: "
         f"{number(rejected)})"
         + f", and logps/chosen goes from {number(first)} to {number(last)}" * bool(growth)
         + (

@@ -64,7 +64,7 @@ def _tied_pairs(facts: Facts) -> Findings:
     """A tie counts as wrong and loses ln 2, and once the other pairs are learned they lose nothing."""
     later = facts.loss[len(facts.loss) // 2 :]
     tied = 1 - facts.run.signal("accuracy").at(later.steps)
-    if len(later) > 2 and mean(tied) > 0.1 and np.abs(later.values - math.log(2) * tied).max() < 0.005:
+    if len(later) > 2 and 0.1 < mean(tied) < 0.9 and np.abs(later.values - math.log(2) * tied).max() < 0.005:
         yield found(
             "warning",
             f"From {facts.at(later.steps[0])} on the loss is ln 2 times the share of pairs not ranked right. "
