@@ -95,7 +95,8 @@ def _clause(facts: Facts, action: Action) -> str:
         change = f"about {times} times {'higher' if action.factor > 1 else 'lower'}"
         return f"a `{action.setting}` {change}" if facts.run.is_trainers else f"Make {name} {change}."
     now = _present(facts, action.setting)
-    was = f"it was {number(now)}" if now and not isinstance(now, bool) else ""
+    is_rough = action.setting in facts.recipe and facts.recipe[action.setting].certainty == "estimate"
+    was = f"it was {'about ' * is_rough}{number(now)}" if now and not isinstance(now, bool) else ""
     gloss = "; ".join(filter(None, [action.gloss, was]))
     gloss = f" ({gloss})" if gloss else ""
     if facts.run.is_trainers:

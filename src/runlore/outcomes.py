@@ -379,6 +379,8 @@ def no_better_than_chance(facts: Facts) -> Signal | None:
             offsets = np.nan_to_num(score.values / (score.full_scale or 1) - _CHANCE_LEVELS[score.measure])
             # "R2" is also short for ROUGE-2, which is often that low but never below 0.
             is_told = len(score.finite) and (score.measure != "r2" or offsets.min() < 0)
+            # A regression that does worse than the mean is no better than it either.
+            offsets = offsets.clip(0) if score.measure == "r2" and len(score) > 3 else offsets
             if is_told and np.abs(offsets).max() < (0.05 if len(score) > 3 else 1e-9):
                 return score
     return None

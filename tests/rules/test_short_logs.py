@@ -260,3 +260,25 @@ def test_a_loss_that_was_lower_early_on_is_told_to_lower_its_rate():
     metrics = {"loss": noisy(lambda s: 0.9 if 20 < s < 50 else 1.09, 0.003), "learning_rate": None}
     (fault,) = explain(make_state(total=4000, metrics=metrics)).faults
     assert fault.rule == "not-learning" and "lower" in fault.advice
+
+
+def test_a_few_printed_rows_show_a_warmup_that_never_ends():
+    printed = "".join(
+        f"{{'loss': {1.2 - n / 50}, 'learning_rate': {n}e-06, 'epoch': {round(n * 0.42, 2)}}}\n"
+        for n in range(1, 8)
+    )
+    assert "warmup-too-long" in alarms(explain(printed + "{'train_runtime': 60.0, 'epoch': 3.0}\n"))
+
+
+def test_a_best_value_that_only_prints_like_the_last_is_not_the_last():
+    report = explain(table((3, 2, 1.5, 1.2), (2.5, 2.000011, 2.000052, 2.000034)))
+    assert "is best at epoch 2" in " ".join(report.story)
+
+
+def test_a_fall_within_the_first_pass_is_not_called_rote():
+    metrics = {"loss": noisy(lambda step: 0.2 + 3 * 0.9**step)}
+    assert "rote" not in explain(make_state(epochs=4, metrics=metrics)).verdict
+
+
+def test_a_score_just_short_of_perfect_is_not_rounded_to_it():
+    assert "to 0.9996," in explain(with_f1((1, 0.5, 0.2), (1, 0.5, 0.2), (0.8, 0.95, 0.9996))).verdict

@@ -151,7 +151,7 @@ def _verdict(facts: Facts, findings: Sequence[Finding], value: float, high: floa
     now, held_out = facts.trend(facts.loss).latest.value, [facts.score, *facts.eval_losses[:1]]
     gain = (now - value) / max(abs(now), 1e-12)
     if any(finding.rule == "overfitting" and finding.reaches("warning") for finding in findings):
-        return False, "Going on is not worth it: held-out loss is already rising."
+        return False, "Going on is not worth it: held-out loss is already past its best."
     since = int(0.65 * facts.run.last_step)
     judged = [
         one for one in held_out if min(len(one.finite.between(since)), len(one.finite.between(0, since))) > 1

@@ -206,7 +206,9 @@ def _effective_batch(run: Run, epoch: _Epoch | None) -> tuple[Setting | None, Se
     # If max_steps was set to whole epochs, the speeds count full batches and say nothing of the last.
     full = abs(sizes[0] - per_step) <= doubt
     return batch, Setting(
-        round(size), "likely" if error < 0.5 and not full else "estimate", "planned samples / epochs"
+        round(size),
+        "likely" if error < 0.5 and not full else "estimate",
+        "roughly: " * (error >= 0.5) + "planned samples / epochs",
     )
 
 
@@ -245,7 +247,7 @@ def _accumulation(micro: int | None, batch: Setting | None, epoch: _Epoch | None
         if most == least:
             return Setting(least, batch.certainty, "batch / per-device batch")
         if least <= 2 or most % least:
-            return Setting(most, "estimate", "if it ran on one device")
+            return Setting(most, "estimate", "or as many devices")
     if epoch and epoch.fraction and least > 1:
         return Setting(least, "likely", f"or a multiple: {epoch.fraction.numerator}/{least} steps an epoch")
     return None

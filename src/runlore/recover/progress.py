@@ -115,6 +115,9 @@ def measure_progress(run: Run, launched_at: int | None, batch: int | None) -> Pr
         speed = 1 / pace if pace > 0 else None
         covered = "training_step_time" in run and len(times) >= 0.9 * last
         elapsed = float(clock.values[-1]) if len(clock) else float(times.sum()) if covered else None
+        if elapsed and len(clock) and speed and status == "finished":
+            # The last row can come some steps before the end.
+            elapsed += (last - int(clock.steps[-1])) / speed
     if status == "unfinished" and planned and not run.crash:
         stated = run["remaining_time"].finite.values
         left = (planned - last) / speed if speed else float(stated[-1]) if len(stated) else None

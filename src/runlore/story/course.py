@@ -150,7 +150,7 @@ def held_out(facts: Facts) -> Iterator[str]:
         picked = rows.values[[0, row, -1]].tolist()
         # As many digits as it takes for different values to read differently.
         apart = {*picked, signal.full_scale or picked[0]}
-        digits = next((d for d in (3, 4, 5) if len({number(v, d) for v in apart}) == len(apart)), 6)
+        digits = next((d for d in range(3, 8) if len({number(v, d) for v in apart}) == len(apart)), 8)
         first, best, last = (number(value, digits) for value in picked)
         subject, missing = signal.name, len(signal) - len(rows)
         is_stale = bool(rows.steps[-1] < 0.9 * facts.run.last_step and not missing)
@@ -160,7 +160,7 @@ def held_out(facts: Facts) -> Iterator[str]:
             yield f"{subject} is {last} at {facts.at(rows.steps[0])}."
         elif not np.ptp(rows.values):
             yield f"{subject} is {last}{' at every evaluation' * (not missing)}."
-        elif row and best == last:
+        elif row and picked[1] == picked[2]:
             when = f", at its last evaluation, {facts.at(rows.steps[-1])}" * is_stale
             yield f"{subject} goes from {first} to {last}, its best{when}."
         else:

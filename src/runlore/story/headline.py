@@ -1,5 +1,6 @@
 """The verdict as one line: the faults, the evidence of learning, or what to log."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ from runlore.recover import Facts
 from runlore.recover.progress import STREAMING_EPOCHS
 from runlore.report import Finding, NotChecked, Outcome
 from runlore.roles import TRAINING_WORDS, Signal, is_held_out, is_loss_term, role_of, words
-from runlore.stats import mean
+from runlore.stats import mean, tail
 from runlore.words import count, listing, number
 
 _ENOUGH_ROWS = 20
@@ -36,11 +37,12 @@ def verdict(
         first, last = facts.trend(signal).first.value, facts.trend(signal).latest.value
         if signal is facts.loss and facts.run.signal("loss").values[-1] == 0:
             last = 0
+        digits = 5 if signal.full_scale and 0.999 < last / signal.full_scale < 1 else 3
         ignored = sum(item.why == "ignored" for item in not_checked)
         caveat = f" ({count(ignored, 'rule')} ignored)" if ignored else ""
         return (
             f"Healthy: {signal.name} {'rose' if last > first else 'fell'} from {number(first)} to "
-            f"{number(last)}, "
+            f"{number(last, digits)}, "
             f"and no fault was found{caveat}.{_reservation(facts, findings, signal)}"
         )
     doubts = [finding.rule for finding in findings if finding.casts_doubt]
@@ -75,7 +77,12 @@ def _reservation(facts: Facts, findings: Sequence[Finding], signal: Signal) -> s
     if noted := [f.rule for f in findings if f.rule in ("overfitting", "eval-regression")]:
         return f" See the note on {listing(noted)}."
     held_out = next((one for one in (facts.score, *facts.eval_losses) if len(one.finite) > 1), None)
-    if held_out and not signal.is_held_out and facts.trend(held_out).change >= 0:
+    is_full = (
+        held_out
+        and held_out.direction > 0
+        and held_out.finite.values.min() > 0.98 * (held_out.full_scale or math.inf)
+    )
+    if held_out and not (signal.is_held_out or is_full) and facts.trend(held_out).change >= 0:
         return f" But {held_out.name} shows no gain."
     if not any(map(is_held_out, facts.run.metrics)) and _may_be_rote(facts, signal):
         return " With nothing held out, that may be rote learning."
@@ -89,7 +96,10 @@ def _may_be_rote(facts: Facts, signal: Signal) -> bool:
     # A notebook's full bar can give the planned epochs alone, of which the last may be a part.
     planned = (facts.run.state.num_train_epochs or 0) * (facts.progress.status == "finished")
     is_repeated = 2 < (facts.progress.epochs or planned) < STREAMING_EPOCHS
-    return signal is facts.loss and facts.run.is_trainers and is_repeated and gain(facts, signal) > 1.2
+    if not (signal is facts.loss and facts.run.is_trainers and is_repeated and gain(facts, signal) > 1.2):
+        return False
+    first_pass = signal.values[facts.epochs_at(signal.steps) <= 1]
+    return not len(first_pass) or mean(tail(first_pass, 0.2)) > 2 * facts.trend(signal).end.value
 
 
 def _rebounding_term(facts: Facts) -> str | None:
@@ -106,9 +116,11 @@ def _rebounding_term(facts: Facts) -> str | None:
 
 def _what_to_log(facts: Facts, doubts: Sequence[str]) -> str:
     main = "reward" if facts.is_reinforcement else "training loss"
-    rows = len(facts.main)
+    rows = len(facts.main) or (not facts.is_reinforcement and len(facts.run.signal("loss").finite))
     # More rows of a loss that plainly fell would settle nothing.
-    is_short = rows < _ENOUGH_ROWS and not (rows > 1 and (improves(facts, facts.main) or lost_ground(facts)))
+    is_short = rows < _ENOUGH_ROWS and not (
+        len(facts.main) > 1 and (improves(facts, facts.main) or lost_ground(facts))
+    )
     is_short &= not (rows > 1 and facts.run.has_steps and facts.main.interval == 1)
     wanted = [f"the {main}" if not rows else f"the {main} more often"] * is_short
     names = [name for name in facts.run.metrics if TRAINING_WORDS & {*words(name)} or is_loss_term(name)]

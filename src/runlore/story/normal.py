@@ -110,7 +110,7 @@ def _of_any_run(facts: Facts, faults: set[str]) -> Iterator[str]:
     if (
         len(facts.loss) > 1
         and not (facts.is_reinforcement or facts.resumes or facts.rates.changes)
-        and whole > 1.3 * facts.trend(facts.loss).end.value > 0
+        and whole > max(1.3 * facts.trend(facts.loss).end.value, *facts.loss.values[-2:]) > 0
     ):
         yield (
             f"The summary's train_loss of {number(whole)} is above the last losses, which is normal: it "

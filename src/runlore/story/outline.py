@@ -160,7 +160,9 @@ def interruptions(facts: Facts) -> Iterator[str]:
         yield f"It {was} resumed from {facts.run.unit}s {listing([f'{event.step:,}' for event in resumes])}."
     skips = [event for event in facts.events if event.kind == "skipped-step"]
     if skipped := sum(event.count for event in skips):
-        few = skipped <= 30 + facts.run.last_step // 500
+        # The scaler needs some tries at first, and then probes its limit only now and then.
+        late = sum(event.count for event in skips if event.step > max(50, facts.main.interval))
+        few = skipped - late <= 30 and late <= 4 + facts.run.last_step // 500
         places = listing([f"{event.step:,}" for event in skips], 3)
         # Releases differ by one step in the rate that they log, and only a state shows its release.
         about = "About " * (skipped > 1 and facts.run.source.format != "trainer_state")

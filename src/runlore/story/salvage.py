@@ -60,7 +60,7 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
         advice += f" By {facts.score.name} alone, {facts.at(peak)} is better."
     held_out = next((one for one in facts.eval_losses if len(one.finite) > 1), None)
     if held_out and not RULES[rule].keeps and not facts.is_reinforcement and best_step(held_out) > good:
-        wasted = f"By the training loss, {wasted}"
+        wasted = f"Going by {rule}, {wasted}"
         advice += f" By {held_out.name} alone, {facts.at(best_step(held_out))} is better."
     return Salvage(good, checkpoint, confirmed, share, f"{wasted}, after {facts.at(good)}. {advice}")
 

@@ -175,7 +175,7 @@ def _sign(facts: Facts, least: float) -> tuple[Signal, int, str] | None:
     )
     is_spent = facts.progress.status == "finished" and len(values) >= least
     if is_spent and facts.score.measure == "f1" and 0 < values.max() < 0.02 and mean(facts.loss.values) < 2:
-        return facts.score, 0, f"{facts.score.name} never gets above {number(values.max())}."
+        return facts.score, 0, f"{facts.score.name} is {number(values.max())} at best."
     if is_zero and is_meant and (is_final or not facts.run.is_trainers):
         return facts.score, 0, f"{facts.score.name} is exactly 0 at all {len(values):,} evaluations."
     if accuracy and outcomes.at_chance(facts):

@@ -54,7 +54,7 @@ def loss_scaled_by_accumulation(facts: Facts, *, min_ratio: float = 2.5) -> Find
         if median(ratios) < least or ratios.min() <= 0.6 * median(ratios) or median(loss.values) <= 0.1:
             return
         sign = (
-            f"Training loss is {number(ratios.min(), 2)} or more times the held-out loss around it, at "
+            f"Training loss is roughly {number(ratios.min(), 2)} times the held-out loss or more, at "
             f"{count(len(ratios), 'evaluation')}"
         )
     elif factor := _multiple_of_ln2(facts):

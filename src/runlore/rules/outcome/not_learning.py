@@ -223,7 +223,7 @@ def _barely_begun(facts: Facts, loss: Signal, within: float) -> str | None:
         return None
     return (
         f"{loss.name if loss.is_held_out else 'The loss'} only goes from {number(first)} to {number(last)}, "
-        f"and {accuracy.name} never gets above {percent(accuracy.values.max())}."
+        f"and {accuracy.name} is {percent(accuracy.values.max())} at best."
     )
 
 
@@ -293,5 +293,5 @@ def _settles_at_chance(facts: Facts, chance: float, within: float) -> str | None
         return None
     return (
         f"The loss settles near {number(mean(later))}, that of a guess among {math.exp(chance):.0f} classes, "
-        f"and {accuracy.name} never gets above {percent(accuracy.values.max())}."
+        f"and {accuracy.name} is {percent(accuracy.values.max())} at best."
     )

@@ -54,7 +54,7 @@ def train_eval_gap(facts: Facts, *, max_share: float = 0.1) -> Findings:
         # Far under chance at an ordinary loss, it is the share of rows with all of several labels right.
         is_untrained &= bool(accuracy.values.max() > 0.6 * math.exp(-start) or not lowest < 1.3 * start)
         is_bad = is_untrained and accuracy.values.max() < min(0.6, 1.25 * math.exp(-start) + 0.02)
-        signal, sign = accuracy, f"never gets above {percent(accuracy.values.max())}"
+        signal, sign = accuracy, f"is {percent(accuracy.values.max())} at best"
         evidence = {"best": accuracy.values.max()}
     else:
         never_fell = len(held_out.finite) and lowest > 0.95 * held_out.finite.values[0]
@@ -63,7 +63,7 @@ def train_eval_gap(facts: Facts, *, max_share: float = 0.1) -> Findings:
         )
         rises = outcomes.held_out_setback(facts, held_out, 0.1)
         is_bad = bool(never_fell and lowest > (2 if rises else 0.85) * start and not is_fair)
-        signal, sign, evidence = held_out, f"never gets below {number(lowest)}", {"best": lowest}
+        signal, sign, evidence = held_out, f"is {number(lowest)} at best", {"best": lowest}
     if is_bad:
         epoch = float(facts.epochs_at(loss.steps[loss.values < share * start][:1])[0])
         yield found(
@@ -89,9 +89,7 @@ def _wide_gap(facts: Facts, max_share: float) -> str | None:
             not outcomes.improves(facts, theirs, int(theirs.steps[len(theirs) // 2])) or fitted > 0.99
         )
         if fitted - best > (0.2 if fitted > 0.9 else 0.3) and is_settled:
-            return (
-                f"{ours.name} reaches {percent(fitted)}, but {theirs.name} never gets above {percent(best)}."
-            )
+            return f"{ours.name} reaches {percent(fitted)}, but {theirs.name} is {percent(best)} at best."
     if not held_out or facts.scores or (facts.run.is_trainers and facts.from_start):
         return None
     last, values = mean(tail(facts.loss.values, 0.2)), held_out.finite.values

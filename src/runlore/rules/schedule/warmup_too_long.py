@@ -19,9 +19,9 @@ from runlore.words import count, number, percent
 def warmup_too_long(facts: Facts, *, min_share: float = 0.4) -> Findings:
     """Most of the run went by below the learning rate that was asked for.
 
-    Signature: The warmup takes `min_share` of the planned steps, and at least 10. It is a note from three
-    quarters of that share, where the run learned well, and where the loss stays flat long after it; but a
-    warmup that outlasts a run with more to gain is a warning.
+    Signature: The warmup takes `min_share` of the planned steps, and at least 10 (or 5 rows). It is a note
+    from three quarters of that share, where the run learned well, and where the loss stays flat long after
+    it; but a warmup that outlasts a run with more to gain is a warning.
     Causes:
     - A fixed `warmup_steps` carried over to a smaller dataset or a larger batch. If so, it is a round number.
     - A ratio applied to a wrong step count.
@@ -39,7 +39,7 @@ def warmup_too_long(facts: Facts, *, min_share: float = 0.4) -> Findings:
     )
     # Skipped steps hold the schedule back, and so stretch a warmup of any length.
     is_shown = is_shown and not mean(non_finite(facts.run.signal("grad_norm").between(0, warmup))) > 0.5
-    if not is_shown or warmup < max(10, 0.75 * min_share * planned):
+    if not is_shown or warmup < max(10 if facts.run.has_steps else 5, 0.75 * min_share * planned):
         return
     message = (
         f"The warmup takes {warmup:,} of {count(planned, facts.run.unit)} ({percent(warmup / planned)})."
