@@ -121,16 +121,14 @@ def better_above(facts: Facts, since: int = 0) -> Signal | None:
     return next((one for one in (facts.score, *facts.eval_losses) if improves(facts, one, since)), None)
 
 
-def unharmed_loss(facts: Facts, since: int) -> Signal | None:
-    """A held-out loss, taken as often as the training loss, that falls at every row from this step on."""
+def unharmed_loss(facts: Facts, first: int, last: int) -> Signal | None:
+    """A held-out loss that sets a new low at each of these rows of the training loss."""
+    rows = facts.loss.between(first, last)
     for signal in facts.eval_losses:
-        values = signal.values[-max(3, len(signal.between(since))) :]
-        is_dense = (
-            signal.interval <= facts.loss.interval and len(signal.between(since, since + signal.interval)) > 1
-        )
+        is_low = np.append(False, signal.values[1:] < np.minimum.accumulate(signal.values)[:-1])
         # A training loss far above both is a blow-up, whatever else is logged.
-        is_near = facts.loss.between(since).values.max(initial=0) < max(5 * values[-1], facts.loss.values[0])
-        if is_dense and is_near and len(values) > 2 and (np.diff(values) < 0).all():
+        is_near = rows.values.max() < max(10 * signal.values[-1], 1.5 * facts.loss.values[0])
+        if is_near and np.isin(rows.steps, signal.steps[is_low]).all():
             return signal
     return None
 

@@ -301,7 +301,7 @@ def notebook(progress, counter, places, more=""):
             300,
         ),
         (notebook("900/900 05:00, Epoch 3/3", "Epoch", [1, 2, 3]), "that finished its 3 epochs.", None),
-        (notebook("900/900 05:00, Epoch 3/4", "Epoch", [0, 1, 2, 3]), "that finished its 4 epochs.", None),
+        (notebook("900/900 05:00, Epoch 3/4", "Epoch", [0, 1, 2, 3]), "after about 4 epochs.", None),
         (notebook("600/1000 1:00 < 0:40, 10 it/s, Epoch 3/5", "Epoch", [1, 2, 3]), "at epoch 3 of 5.", None),
         (
             notebook("31/100 01:00 < 02:00, 1 it/s, Epoch 3/10", "Epoch", [1, 2, 3]),

@@ -282,3 +282,22 @@ def test_a_fall_within_the_first_pass_is_not_called_rote():
 
 def test_a_score_just_short_of_perfect_is_not_rounded_to_it():
     assert "to 0.9996," in explain(with_f1((1, 0.5, 0.2), (1, 0.5, 0.2), (0.8, 0.95, 0.9996))).verdict
+
+
+def test_a_score_that_is_next_to_nothing_does_not_soften_overfitting():
+    log = scored("Rouge1", FITTING[:5], (2.3, 2.25, 2.31, 2.38, 2.45), (0.013, 0.01, 0.006, 0.013, 0.017))
+    assert alarms(explain(log)) == {"overfitting"}
+
+
+def test_a_loss_that_is_gone_by_its_second_row_is_asked_about():
+    log = losses([1.8, 0.0004, *[0.0001] * 38], 100, "[4000/4000 50:00, Epoch 0/1]")
+    assert alarms(explain(log)) == {"label-leakage"}
+
+
+def test_evaluations_alone_take_their_steps_from_the_bar():
+    lines = (
+        f"{20 * n}%|##  | {30 * n}/150 [00:{10 * n}<00:09, 3.00it/s]"
+        f"{{'eval_loss': {3 - n / 5}, 'eval_runtime': 0.4, 'epoch': {n}.0}}\n"
+        for n in range(1, 6)
+    )
+    assert explain("".join(lines)).run["eval_loss"].steps.tolist() == [30, 60, 90, 120, 150]

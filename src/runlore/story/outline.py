@@ -56,7 +56,7 @@ def extent(facts: Facts) -> Iterator[str]:
     if run.counts_epochs:
         yield _in_epochs(facts, kind)
         if run.is_trainers and facts.loss.between(0, 0):
-            yield "Its rows count epochs from 0."
+            yield "Its rows round epochs down, so the first is 0."
     elif not run.has_steps:
         excerpt = "" if facts.from_start else "an excerpt of "
         end = (
@@ -101,7 +101,9 @@ def _in_epochs(facts: Facts, kind: str) -> str:
     first = min(int(series.steps[0]) for series in run.metrics.values())
     seen = "" if facts.from_start else f", seen from epoch {first:,} on,"
     if status == "finished":
-        return f"{kind}{seen} that finished its {count(round(facts.progress.epochs or 0), 'epoch')}."
+        # Where they are rounded down, the last may be a part.
+        its = "after about" if run.is_trainers and facts.loss.between(0, 0) else "its"
+        return f"{kind}{seen} that finished {its} {count(round(facts.progress.epochs or 0), 'epoch')}."
     if not (planned := run.state.num_train_epochs):
         return f"{kind}{seen} at epoch {run.last_step:,}; the log does not say how long it was meant to be."
     ending = "that stopped itself " * (status == "stopped-early")

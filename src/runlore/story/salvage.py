@@ -16,6 +16,9 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
         for f in findings
         if f.reaches("warning") and f.last_good_step is not None
     ]
+    if any(f.rule == "not-learning" and f.reaches("warning") for f in findings):
+        # The best evaluation of a model that never learned is luck.
+        spoilt = [item for item in spoilt if not RULES[item[2]].keeps]
     last = facts.run.last_step
     if not spoilt or facts.run.unit == "row" or not last:
         return None
@@ -59,7 +62,7 @@ def salvage(facts: Facts, findings: Sequence[Finding]) -> Salvage | None:
         wasted = f"By held-out loss, {wasted}"
         advice += f" By {facts.score.name} alone, {facts.at(peak)} is better."
     held_out = next((one for one in facts.eval_losses if len(one.finite) > 1), None)
-    if held_out and not RULES[rule].keeps and not facts.is_reinforcement and best_step(held_out) > good:
+    if held_out and not facts.is_reinforcement and best_step(held_out) > good:
         wasted = f"Going by {rule}, {wasted}"
         advice += f" By {held_out.name} alone, {facts.at(best_step(held_out))} is better."
     return Salvage(good, checkpoint, confirmed, share, f"{wasted}, after {facts.at(good)}. {advice}")

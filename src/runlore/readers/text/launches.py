@@ -205,7 +205,9 @@ def _count(value: float) -> int | None:
 
 
 def _find_steps(launch: _Launch, own: Bars) -> None:
-    table, trains = launch.table.without(TOTAL_STEPS), launch.trains
+    table = launch.table.without(TOTAL_STEPS)
+    # A short run can end before its first logging step, and print evaluations alone.
+    trains = launch.trains if launch.trains.any() else _is(table, _EVALUATES)
     stated = launch.table.columns[TOTAL_STEPS][1][-1] if TOTAL_STEPS in launch.table else 0
     launch.planned_steps, launch.table = _count(stated) or notices.planned_steps(launch.text), table
     total, has_steps = _count(own.total[-1]) if own else None, table.having(["step"])[trains].all()

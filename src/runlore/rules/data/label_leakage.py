@@ -42,6 +42,8 @@ def label_leakage(facts: Facts, *, max_loss: float = 0.05) -> Findings:
     is_odd = is_perfect and is_early and not facts.scores
     few = min(50 if loss.values[0] > 1.5 else 30, max(0.05 * length, 3 * loss.interval))
     is_at_once = facts.run.has_steps and step <= few and not outcomes.improves(facts, facts.score)
+    # Sparse rows hide when it fell, but not that it was all but gone by the second.
+    is_at_once |= is_odd and onset == 1 and loss.values[1] < loss.values[0] / 1000
     # No row is seen twice in one epoch, and real text is never foreseen in full.
     is_one_pass = facts.run.state.num_train_epochs == 1 and math.isnan(epoch)
     unseen = loss.values if is_one_pass else loss.values[facts.epochs_at(loss.steps) <= 1]
@@ -65,7 +67,7 @@ def label_leakage(facts: Facts, *, max_loss: float = 0.05) -> Findings:
             f"{f', {percent(epoch)} into the first epoch' if epoch > 0 else ''}. Is the task that easy, "
             "or can the model see the answers?",
             spans=[loss.span(onset)],
-            doubt=bool(is_at_once or is_odd) and not outcomes.better_above(facts),
+            doubt=bool(is_at_once or is_odd) and not outcomes.improves(facts, facts.score),
             epoch=epoch,
             token_accuracy=accuracy,
         )

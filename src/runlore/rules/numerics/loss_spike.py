@@ -64,7 +64,9 @@ def loss_spike(facts: Facts, *, min_score: float = 7, min_ratio: float = 1.5) ->
     doubled = [spike for spike in every if spike.peak > 2 * spike.level]
     if len(doubled) > 1 and any(s.peak > 5 * max(s.level, median(loss.values[:5])) for s in doubled):
         grave = [spike for spike in every if spike in doubled or spike in grave]
-    grave = [spike for spike in grave if not outcomes.unharmed_loss(facts, step_before(loss, spike.onset))]
+    grave = [
+        spike for spike in grave if not outcomes.unharmed_loss(facts, *loss.span(spike.first, spike.last))
+    ]
     shown = grave or doubled
     if not shown or (not grave and len(shown) > 3 + len(loss) // 200):
         return

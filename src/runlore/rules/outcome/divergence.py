@@ -82,7 +82,7 @@ def divergence(facts: Facts, *, min_ratio: float = 1.5, min_score: float = 6) ->
     # Held-out loss also improves on the way back from a blow-up, which does not excuse the blow-up.
     better = outcomes.better_above(facts, step_before(loss, climb.onset))
     better = better if loss.values[climb.onset :].max() < 3 * end else None
-    better = better or outcomes.unharmed_loss(facts, step_before(loss, climb.onset))
+    better = better or outcomes.unharmed_loss(facts, *loss.span(climb.onset))
     end = trend.ending(climb)
     message = (
         f"From {facts.at(onset)} on the loss stays above its best level: it ends near {number(end)}, "

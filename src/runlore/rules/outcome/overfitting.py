@@ -129,7 +129,7 @@ def overfitting(facts: Facts, *, min_rise: float = 0.05) -> Findings:
             "note",
             message,
             checkpoint_to_prefer(facts, best),
-            doubt=rise.size > 0.11 or not facts.scores,
+            doubt=rise.size > 0.11 or not facts.scores or last > held_out.values[0],
         )
     elif (top := outcomes.later_best_score(facts, best)) is not None:
         then, now = (facts.score.finite.between(0, step).values[-1] for step in (best, math.inf))
@@ -173,7 +173,10 @@ def _margin(facts: Facts, signal: Signal, rise: Setback, best: int) -> float:
     if not outcomes.is_confirmed(facts, signal, rise):
         # The last evaluation alone may be an unlucky one, unless the score fell with it.
         return 2.5 if is_all_lost and (fell or not facts.scores) else math.inf
-    if not facts.scores:
+    # A score that is next to nothing cannot speak for the run.
+    if not facts.scores or (
+        facts.score.direction > 0 and score.values.max() < 0.03 * (facts.score.full_scale or 0)
+    ):
         return 1 if is_sure else 4
     if all(outcomes.never_as_good_again(facts, one, 0.02) for one in (signal, facts.score)):
         return 1
