@@ -24,6 +24,9 @@ from runlore.rules._settings import blind_guess, usual_rates
 from runlore.stats import head, mean, tail
 from runlore.words import number, percent
 
+# What shows it, and a held-out signal that improves all the same.
+_Shown = tuple[str, Signal | None]
+
 
 @rule(
     DESCENDING,
@@ -61,95 +64,113 @@ def not_learning(facts: Facts, *, min_fall: float = 0.02) -> Findings:
         return
     if not facts.from_start:
         raise Unchecked("the log lacks the start of the run")
-    held_out = next((one.only(one.finite) for one in facts.eval_losses if len(one.finite) > 3), None)
-    if held_out and len(loss) < 3 and loss.values.min(initial=math.inf) > 0.8 * held_out.values.min():
-        # A short run can end before its third logging step, and have evaluations alone to show.
-        loss = held_out if np.ptp(held_out.values) < 2 * min_fall * held_out.values[0] else loss
+    loss = _witness(facts, min_fall)
     require_rows(len(loss), 3, loss.name)
-    trend, progress = facts.trend(loss), facts.progress
-    early, late = (level.value for level in trend.thirds)
-    # A run that is half done need only have made half the gain.
-    done = min(1, progress.last_step / (progress.planned_steps or 1))
-    is_spent = (progress.planned_steps and done > 0.8) or (
-        progress.status == "finished" and facts.run.is_trainers
-    )
-    guess = is_spent and loss.values[0] > late > 5 / 6 * loss.values[0] and blind_guess(loss.values[0], 0.02)
-    # Few rows prove little of their noise, but their range bounds any gain.
-    is_narrow = (
-        is_spent
-        and len(loss) > 4
-        and loss.steps[0] <= progress.last_step / 5
-        and np.ptp(loss.values) < 2 * min_fall * abs(early)
-        and loss.values[-1] > (1 - min_fall) * loss.values[0]
-    )
-    is_flat = (
-        (trend.is_flat(min_fall) or is_narrow)
-        and not loss.is_held_out
-        and -min_fall * done < trend.change < 0.2
-        and not trend.was_better
-    )
-    # A guess among K classes loses ln K, so a few rows at that level are enough.
-    chance = math.log(max(2, round(math.exp(min(late, 2.5)))))
-    is_guess = facts.objective == "supervised" and np.abs(loss.values / chance - 1).max() < min_fall
-    subject = loss.name if loss.is_held_out else "The loss"
-    thirds = f"{subject} is {number(early)} over the first third of the log and {number(late)} over the last."
-    stall = None if loss.is_held_out else _stall(facts)
-    if flat := thirds if is_flat or (is_spent and is_guess) else is_spent and _still(facts, trend, min_fall):
-        message = sign or flat
-        better = outcomes.better_above(facts) or outcomes.creeping_down(facts)
-        # A small gain of the first few evaluations alone excuses no long stall.
-        if better and len(better) >= 30 and not outcomes.evidence_of_learning(facts):
-            better = outcomes.better_above(facts, progress.last_step // 10)
-    elif weak := is_spent and _barely_begun(facts, loss, 2 * min_fall):
-        message, better = weak, None
-    elif loss.is_held_out:
+    if not (shown := _flat(facts, loss, sign, min_fall) or _settled(facts, loss, sign, min_fall)):
         return
-    elif guess:
-        message = (
-            f"The loss starts at {number(loss.values[0])}, a blind guess among about {guess:,} tokens, "
-            f"and is still {number(trend.latest.value)} with {percent(done)} of the plan run."
-        )
-        better = None
-    elif (
-        settled := stall
-        or sign
-        or _never_right(facts)
-        or (is_spent and _settles_at_chance(facts, chance, min_fall))
-    ):
-        message, better = settled, outcomes.better_above(facts, int(loss.steps[len(loss) // 4]))
-    else:
-        return
+    message, better = shown
     say = partial(found, first_fifth=mean(head(loss.values, 0.2)), last_fifth=mean(tail(loss.values, 0.2)))
     if better:
         yield say("note", f"{message} But {better.name} improves.", Do(f"Judge by {better.name}."))
     elif outcomes.is_too_soon(facts):
         yield say("note", message, Do("Wait: it is too early in the run to tell."), doubt=True)
     else:
-        rate, (_, low, high) = facts.peak_rate, usual_rates(facts)
-        is_low, is_high = 0 < rate < high and trend.change < 0.05 and not stall, rate > 4 * high
-        dip, last = trend.curve.lowest(2), trend.thirds[1]
-        has_collapsed = dip.end <= len(loss) / 3 and last.height - dip.height > 0.06 and last.above(dip) > 6
-        is_low &= (facts.run.is_trainers or rate <= low) and not has_collapsed
-        change: list[Action] = (
-            [Set("learning_rate", float(f"{max(10 * rate, low) if low < high else low:.1g}"))]
-            if is_low
-            else [Set("learning_rate", high)]
-            if is_high
-            else [Scale("learning_rate", 1 / 3)] * has_collapsed
-        )
+        change, holds = _rate_to_blame(facts, loss)
         yield say(
-            "warning",
-            message,
-            *change,
-            *_checks(facts),
-            spans=[loss.span()],
-            holds=[
-                (rate <= low or None) if is_low else False if rate else None,
-                is_high or has_collapsed or (False if rate else None),
-                None,
-                None,
-            ],
+            "warning", message, *change, *_checks(facts), spans=[loss.span()], holds=[*holds, None, None]
         )
+
+
+def _witness(facts: Facts, min_fall: float) -> Signal:
+    """A short run can end before its third logging step, and have evaluations alone to show."""
+    loss = facts.loss
+    held_out = next((one.only(one.finite) for one in facts.eval_losses if len(one.finite) > 3), None)
+    if held_out and len(loss) < 3 and loss.values.min(initial=math.inf) > 0.8 * held_out.values.min():
+        return held_out if np.ptp(held_out.values) < 2 * min_fall * held_out.values[0] else loss
+    return loss
+
+
+def _share_done(facts: Facts) -> float:
+    return min(1, facts.progress.last_step / (facts.progress.planned_steps or 1))
+
+
+def _is_spent(facts: Facts) -> bool:
+    is_late = bool(facts.progress.planned_steps) and _share_done(facts) > 0.8
+    return is_late or (facts.progress.status == "finished" and facts.run.is_trainers)
+
+
+def _nearest_guess(facts: Facts, loss: Signal) -> float:
+    """The ln K, for a few classes, that the last third is nearest."""
+    return math.log(max(2, round(math.exp(min(facts.trend(loss).thirds[1].value, 2.5)))))
+
+
+def _flat(facts: Facts, loss: Signal, sign: str | None, min_fall: float) -> _Shown | None:
+    """It never fell."""
+    trend, last_step, is_spent = facts.trend(loss), facts.progress.last_step, _is_spent(facts)
+    early, late = (level.value for level in trend.thirds)
+    # Few rows prove little of their noise, but their range bounds any gain.
+    is_narrow = (
+        is_spent
+        and len(loss) > 4
+        and loss.steps[0] <= last_step / 5
+        and np.ptp(loss.values) < 2 * min_fall * abs(early)
+        and loss.values[-1] > (1 - min_fall) * loss.values[0]
+    )
+    # A run that is half done need only have made half the gain.
+    is_flat = (
+        (trend.is_flat(min_fall) or is_narrow)
+        and not loss.is_held_out
+        and -min_fall * _share_done(facts) < trend.change < 0.2
+        and not trend.was_better
+    )
+    # A guess among K classes loses ln K, so a few rows at that level are enough.
+    offset = np.abs(loss.values / _nearest_guess(facts, loss) - 1).max()
+    message: str | None
+    if is_flat or (is_spent and facts.objective == "supervised" and offset < min_fall):
+        subject = loss.name if loss.is_held_out else "The loss"
+        message = (
+            f"{subject} is {number(early)} over the first third of the log and {number(late)} over the last."
+        )
+    elif not (is_spent and (message := _still(facts, trend, min_fall))):
+        return None
+    better = outcomes.better_above(facts) or outcomes.creeping_down(facts)
+    # A small gain of the first few evaluations alone excuses no long stall.
+    if better and len(better) >= 30 and not outcomes.evidence_of_learning(facts):
+        better = outcomes.better_above(facts, last_step // 10)
+    return sign or message, better
+
+
+def _settled(facts: Facts, loss: Signal, sign: str | None, min_fall: float) -> _Shown | None:
+    """It fell a little, or only as far as a model that knows nothing gets."""
+    trend, is_spent, first = facts.trend(loss), _is_spent(facts), loss.values[0]
+    if is_spent and (weak := _barely_begun(facts, loss, 2 * min_fall)):
+        return weak, None
+    if loss.is_held_out:
+        return None
+    if is_spent and first > trend.thirds[1].value > 5 / 6 * first and (guess := blind_guess(first, 0.02)):
+        return (
+            f"The loss starts at {number(first)}, a blind guess among about {guess:,} tokens, "
+            f"and is still {number(trend.latest.value)} with {percent(_share_done(facts))} of the plan run."
+        ), None
+    message = _stall(facts) or sign or _never_right(facts)
+    if is_spent and not message:
+        message = _settles_at_chance(facts, _nearest_guess(facts, loss), min_fall)
+    return (message, outcomes.better_above(facts, int(loss.steps[len(loss) // 4]))) if message else None
+
+
+def _rate_to_blame(facts: Facts, loss: Signal) -> tuple[list[Action], list[bool | None]]:
+    """The change of rate, if any, and whether the log fits too low a one and too high a one."""
+    trend, rate, (_, low, high) = facts.trend(loss), facts.peak_rate, usual_rates(facts)
+    dip, last = trend.curve.lowest(2), trend.thirds[1]
+    has_collapsed = dip.end <= len(loss) / 3 and last.height - dip.height > 0.06 and last.above(dip) > 6
+    is_low = 0 < rate < high and trend.change < 0.05 and (loss.is_held_out or not _stall(facts))
+    if is_low and (facts.run.is_trainers or rate <= low) and not has_collapsed:
+        higher = float(f"{max(10 * rate, low) if low < high else low:.1g}")
+        return [Set("learning_rate", higher)], [rate <= low or None, False]
+    denied = False if rate else None
+    if rate > 4 * high:
+        return [Set("learning_rate", high)], [denied, True]
+    return ([Scale("learning_rate", 1 / 3)], [denied, True]) if has_collapsed else ([], [denied, denied])
 
 
 def _checks(facts: Facts) -> list[Do]:
